@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: sweep test lint setup
+
+sweep: setup
+	$(BIN)/python -m sweeper -m dtype=bf16,fp32 seq_len=512,2048
+
+test: setup
+	$(BIN)/python -m pytest -n 2
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: .venv/.installed
+
+# TORCH picks a build, as in `make test TORCH=torch==2.13.0`.
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet $(TORCH) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,50 @@
+defaults:
+  - _self_
+  - model: s4_dplr
+  - dtype: bf16
+  - shape: null
+  - sweep: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+method: all
+phase: all
+timer: auto
+compile: false
+device: auto
+seed: 0
+timeout_s: 600
+ceilings: cached  # or `measure`, to replace this device's cached roofs
+out: null  # outputs/<time>
+retry: false  # when resuming, measure failed rows again
+
+# The command line beats a named shape, which beats the model's own default.
+batch_size: ${oc.select:shape.batch_size,${oc.select:model._sweeper_.shape.batch_size,4}}
+seq_len: ${oc.select:shape.seq_len,${oc.select:model._sweeper_.shape.seq_len,512}}
+d_model: ${oc.select:shape.d_model,${oc.select:model._sweeper_.shape.d_model,64}}
+
+timing:
+  warmup: null  # a fixed number of warm-up samples, in place of warmup_s
+  repeats: null  # a fixed number of samples, in place of precision and the time limits
+  warmup_s: 0.05
+  min_s: 0.1
+  budget_s: 1.0
+  precision: 0.01
+
+profile:
+  enabled: true
+  steps: 3
+  trace: true
+  modules: true
+  module_depth: 5
+
+# Filled by the command line: `model.*` keys that only some of the chosen models have.
+model_overrides: {}
+
+hydra:
+  job:
+    name: sweeper
+    chdir: false
+  sweep:
+    dir: ${out}
+    subdir: jobs/${sweeper_job:${hydra.runtime.choices.model}}

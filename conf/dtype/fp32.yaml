@@ -1,0 +1,4 @@
+name: fp32
+torch_dtype: float32
+tf32: false
+tolerance: 1.0e-4

@@ -1,0 +1,3 @@
+batch_size: 16
+seq_len: 4096
+d_model: 256

@@ -1,0 +1,130 @@
+"""The two large products: chunks to states, and chunks with states to outputs."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sweeper.kernels.s4.operators import Operators
+from sweeper.kernels.s4.scan import scan
+from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision, on_device
+from sweeper.workload import declare
+
+
+@triton.jit
+def _chunk_rows(m: tl.tensor, rows: tl.tensor, length: tl.tensor, D: tl.constexpr, Q: tl.constexpr) -> tuple:
+    """Where each chunk starts in u and y, how many numbers it has, and its place in its sequence."""
+    chunks = tl.cdiv(length, Q)
+    j = m % chunks
+    start = ((m // chunks).to(tl.int64) * length + j * Q) * D
+    return start, tl.where(m < rows, tl.minimum(length - j * Q, Q), 0) * D, j
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def s4_states(
+    u: tl.tensor,
+    to_state: tl.tensor,
+    states: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    Q: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    m = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
+    n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
+    start, size, _ = _chunk_rows(m, rows, length, D, Q)
+    total = tl.zeros((BM, BN), tl.float32)
+    for first in range(0, Q * D, BK):
+        k = first + tl.arange(0, BK)
+        x = tl.load(u + start[:, None] + k[None, :], k[None, :] < size[:, None], 0.0)
+        w = tl.load(
+            to_state + n[None, :] * (Q * D) + k[:, None], (n < N)[None, :] & (k < Q * D)[:, None], 0.0
+        )
+        total = tl.dot(x, w, total, input_precision=PRECISION)
+    tl.store(states + m.to(tl.int64)[:, None] * N + n[None, :], total, (m < rows)[:, None] & (n < N)[None, :])
+
+
+@triton.jit(do_not_specialize=["rows", "length"])
+def s4_outputs(
+    u: tl.tensor,
+    states: tl.tensor,
+    from_state: tl.tensor,
+    taps: tl.tensor,
+    y: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    Q: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    # Neighbouring programs share rows of u, which then come from L2.
+    tile = tl.program_id(0) % tl.cdiv(Q * D, BN)
+    m = tl.program_id(0) // tl.cdiv(Q * D, BN) * BM + tl.arange(0, BM)
+    n = tile * BN + tl.arange(0, BN)
+    start, size, j = _chunk_rows(m, rows, length, D, Q)
+    inside = (n < Q * D)[None, :]
+    total = tl.zeros((BM, BN), tl.float32)
+
+    before = states + (m.to(tl.int64) - 1) * N
+    for first in range(0, N, BK):
+        k = first + tl.arange(0, BK)
+        h = tl.load(before[:, None] + k[None, :], ((m < rows) & (j > 0))[:, None] & (k < N)[None, :], 0.0)
+        c = tl.load(from_state + n[None, :] * N + k[:, None], inside & (k < N)[:, None], 0.0)
+        total = tl.dot(h.to(c.dtype), c, total, input_precision=PRECISION)
+
+    # The Toeplitz matrix is never built: output step q reads the reversed taps from Q − 1 − q on.
+    # The loop ends with the tile's last step, as later inputs cannot reach it.
+    window = taps + n % D * (2 * Q * D) + (Q - 1 - n // D) * D
+    for first in range(0, tl.minimum(tl.cdiv((tile + 1) * BN, D), Q) * D, BK):
+        k = first + tl.arange(0, BK)
+        x = tl.load(u + start[:, None] + k[None, :], k[None, :] < size[:, None], 0.0)
+        t = tl.load(window[None, :] + k[:, None], inside & (k < Q * D)[:, None], 0.0)
+        total = tl.dot(x, t, total, input_precision=PRECISION)
+    tl.store(y + start[:, None] + n[None, :], total, n[None, :] < size[:, None])
+
+
+def _tiling(rows: int, columns: int, kind: str) -> dict[str, int]:
+    """Wide tiles once there are enough of them to fill the card. Three stages fit an A100's shared memory."""
+    many = rows * columns >= 128 * 128 * 128
+    if kind == "fp32":
+        return {"BM": 64 if many else 16, "BN": block(columns, 64), "BK": 32, "num_warps": 4, "num_stages": 3}
+    depth = 32 if kind == "tf32" else 64
+    if many:
+        return {"BM": 128, "BN": block(columns, 128), "BK": depth, "num_warps": 8, "num_stages": 3}
+    return {"BM": 64, "BN": block(columns, 32), "BK": depth, "num_warps": 4, "num_stages": 4}
+
+
+def apply(u: Tensor, operators: Operators) -> Tensor:
+    to_state, from_state, taps, carry = operators
+    (N, width), d = to_state.shape, len(taps)
+    if u.dim() != 3 or u.shape[2] != d or u.dtype != taps.dtype:
+        raise ValueError(f"expected {taps.dtype} [batch, length, {d}], got {u.dtype} {list(u.shape)}")
+    u, Q = u.contiguous(), width // d
+    batch, length, _ = u.shape
+    rows, kind, precision = batch * cdiv(length, Q), arithmetic(u.dtype), dot_precision(u.dtype)
+    y, states = torch.empty_like(u), carry.new_empty(batch, cdiv(length, Q), N)
+    if rows == 0:
+        return y
+    with on_device(u, carry):
+        tiling = _tiling(rows, N, kind)
+        with declare("s4_states", {kind: 2 * rows * width * N}, (u, to_state), (states,)):
+            grid = (cdiv(rows, tiling["BM"]) * cdiv(N, tiling["BN"]),)
+            s4_states[grid](u, to_state, states, rows, length, N, d, Q, precision, **tiling)
+        scan(states, carry, tensor_cores=kind != "fp32")
+        tiling = _tiling(rows, width, kind)
+        flops = {kind: 2 * rows * width * (N + (Q + 1) * d // 2)}
+        with declare("s4_outputs", flops, (u, states, from_state, taps), (y,)):
+            grid = (cdiv(rows, tiling["BM"]) * cdiv(width, tiling["BN"]),)
+            s4_outputs[grid](u, states, from_state, taps, y, rows, length, N, d, Q, precision, **tiling)
+    return y

@@ -1,0 +1,126 @@
+"""The chunk operators, built from Ā and B̄ by repeated doubling."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sweeper.kernels.s4.discretize import discretize
+from sweeper.kernels.s4.tiles import multiply, product
+from sweeper.kernels.support import cdiv, on_device
+from sweeper.workload import declare
+
+# Small tiles: these products are a few µs each, and only many programs fill the card.
+BM, BN = 16, 32
+
+
+class Operators(NamedTuple):
+    """Rows run along the summed axis, which is how wgmma takes 32-bit operands."""
+
+    to_state: Tensor  # [N, Q·d]: Ā^(Q−1−q) B̄
+    from_state: Tensor  # [Q·d, N]: C Ā^(q+1)
+    taps: Tensor  # [d, 2·Q·d]: C Ā^k B̄ for k from Q − 1 down to 0, then zeros
+    carry: Tensor  # [N, N], fp32: Ā^Q
+
+
+def chunk_length(d: int) -> int:
+    """Keeps Q·d near 1024: the Toeplitz product grows with it, and the scan with 1/Q."""
+    return 64 if d <= 16 else 32 if d <= 32 else 16 if d <= 128 else 8
+
+
+@triton.jit(do_not_specialize=["count"])
+def s4_double(
+    power: tl.tensor,
+    squared: tl.tensor,
+    inward: tl.tensor,
+    outward: tl.tensor,
+    count: tl.tensor,
+    N: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    """With power = Ā^k: extends k blocks of (Ā^q B̄)ᵀ and of C Ā^q to 2k, and squares the power."""
+    tile, each = tl.program_id(0), tl.cdiv(count, BM) * tl.cdiv(N, BN)
+    if tile < each:
+        multiply(inward, count, power, inward + count * N, tile, True, N, BM, BN)
+    elif tile < 2 * each:
+        multiply(outward, count, power, outward + count * N, tile - each, False, N, BM, BN)
+    else:
+        multiply(power, N, power, squared, tile - 2 * each, False, N, BM, BN)
+
+
+@triton.jit
+def s4_operators(
+    A: tl.tensor,
+    inward: tl.tensor,
+    outward: tl.tensor,
+    skip: tl.tensor,
+    to_state: tl.tensor,
+    from_state: tl.tensor,
+    taps: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    Q: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+) -> None:
+    """Lays the operators out for the two large products, in their dtype."""
+    tile, each = tl.program_id(0), tl.cdiv(Q * D, BM) * tl.cdiv(N, BN)
+    if tile < each:
+        multiply(outward, Q * D, A, from_state, tile, False, N, BM, BN)
+        m = tile // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
+        n = tile % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
+        ok = (m < Q * D)[:, None] & (n < N)[None, :]
+        flipped = (Q - 1 - m // D) * D + m % D
+        block = tl.load(inward + m[:, None] * N + n[None, :], ok)
+        tl.store(to_state + n[None, :] * (Q * D) + flipped[:, None], block, ok)
+    else:
+        m = (tile - each) // tl.cdiv(D, BN) * BM + tl.arange(0, BM)
+        i = (tile - each) % tl.cdiv(D, BN) * BN + tl.arange(0, BN)
+        tap = product(outward + m * N, m < Q * D, inward + i * N, i < D, 1, N, "ieee")
+        tap += tl.where(m[:, None] == i[None, :], tl.load(skip + i, i < D, 0.0)[None, :], 0.0)
+        at = taps + (m % D * (2 * Q * D) + (Q - 1 - m // D) * D)[:, None] + i[None, :]
+        inside = (m < Q * D)[:, None] & (i < D)[None, :]
+        tl.store(at, tap, inside)
+        tl.store(at + Q * D, 0.0, inside)
+
+
+def prepare(
+    log_alpha: Tensor,
+    omega: Tensor,
+    P: Tensor,
+    B: Tensor,
+    C: Tensor,
+    D: Tensor,
+    log_dt: Tensor,
+    ternary: bool,
+    dtype: torch.dtype,
+) -> Operators:
+    N, d = B.shape
+    shapes = [(N // 2,), (N // 2,), (N, P.shape[-1]), (N, d), (d, N), (d,), ()]
+    given = (log_alpha, omega, P, B, C, D, log_dt)
+    if N % 2 or any(t.shape != s or t.dtype != torch.float32 for t, s in zip(given, shapes, strict=True)):
+        raise ValueError(
+            f"expected fp32 parameters of shapes {shapes}, got {[tuple(t.shape) for t in given]}"
+        )
+    log_alpha, omega, P, B, C, D = (t.contiguous() for t in given[:6])
+    Q, across = chunk_length(d), cdiv(N, BN)
+    with on_device(*given):
+        rows = B.new_empty(2, Q * d, N)
+        inward, outward = rows.unbind()
+        A = power = discretize(log_alpha, omega, P, B, C, log_dt, ternary, rows)
+        for count in (d << level for level in range(Q.bit_length() - 1)):
+            squared, flops = torch.empty_like(A), {"fp32": 2 * (2 * count + N) * N * N}
+            with declare("s4_double", flops, (power, rows), (squared, rows), 8 * N * (N + 2 * count)):
+                grid = ((2 * cdiv(count, BM) + cdiv(N, BM)) * across,)
+                s4_double[grid](power, squared, inward, outward, count, N, BM, BN)
+            power = squared
+        made = [B.new_empty(shape, dtype=dtype) for shape in ((N, Q * d), (Q * d, N), (d, 2 * Q * d))]
+        with declare("s4_operators", {"fp32": 2 * Q * d * N * (N + d)}, (A, rows, D), made):
+            grid = (cdiv(Q * d, BM) * (across + cdiv(d, BN)),)
+            s4_operators[grid](A, inward, outward, D, *made, N, d, Q, BM, BN)
+    return Operators(made[0], made[1], made[2], power)

@@ -1,0 +1,43 @@
+"""What the launchers share."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+INTERPRETED = os.environ.get("TRITON_INTERPRET", "0") != "0"
+
+
+def arithmetic(dtype: torch.dtype) -> str:
+    """The type that products of this dtype run in. Like PyTorch's, fp32 is TF32 only where allowed."""
+    if dtype == torch.float32:
+        return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "fp32"
+    if dtype not in (torch.bfloat16, torch.float16):
+        raise ValueError(f"the Triton kernels take float32, bfloat16 or float16, not {dtype}")
+    return "bf16" if dtype == torch.bfloat16 else "fp16"
+
+
+def dot_precision(dtype: torch.dtype) -> str:
+    return "ieee" if arithmetic(dtype) == "fp32" else "tf32"
+
+
+def on_device(*tensors: Tensor) -> AbstractContextManager[Any]:
+    """Triton launches on the current device, wherever the tensors are."""
+    device = tensors[0].device
+    if any(tensor.device != device for tensor in tensors):
+        raise ValueError(f"tensors are on different devices: {sorted({str(t.device) for t in tensors})}")
+    if device.type != "cuda" and not INTERPRETED:
+        raise ValueError("Triton kernels need tensors on a CUDA device")
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def cdiv(a: int, b: int) -> int:
+    """`triton.cdiv` costs microseconds a call."""
+    return -(-a // b)
+
+
+def block(size: int, most: int, least: int = 16) -> int:
+    """The power of two that covers `size`, within what `tl.dot` and the caller allow."""
+    return max(least, min(most, 1 << (size - 1).bit_length()))

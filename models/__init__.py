@@ -1,0 +1,1 @@
+"""The built-in workloads in readable PyTorch, installed as `sweeper.models`."""

@@ -1,0 +1,1 @@
+"""Arithmetic on measured data. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""Everything that runs inside a child process. Only this package and the models import torch."""

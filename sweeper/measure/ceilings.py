@@ -1,0 +1,114 @@
+"""The best bandwidth, arithmetic rates and launch cost that this device is seen to reach."""
+
+from __future__ import annotations
+
+import json
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from sweeper.files import cache_dir, locked, write_atomically
+from sweeper.measure import timers
+from sweeper.measure.device import tf32
+from sweeper.measure.graphs import capture
+from sweeper.records import Row, digest
+
+METHOD_VERSION = 1
+_TYPES = {
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "tf32": torch.float32,
+    "fp32": torch.float32,
+    "fp64": torch.float64,
+}
+
+
+def load(device: torch.device, description: Row, again: bool) -> Row:
+    keys = ("device_name", "device_uuid", "cache_bytes", "torch_version")
+    path = cache_dir() / f"ceilings-{digest([METHOD_VERSION, *(description[key] for key in keys)])}.json"
+    with locked(path.with_suffix(".lock")):
+        if not again:
+            with suppress(OSError, ValueError):  # a missing or damaged cache is simply measured again
+                return json.loads(path.read_text())
+        ceilings = _cuda(device) if device.type == "cuda" else _cpu(device, description["cache_bytes"])
+        ceilings["peak_gb_per_s"] = max(ceilings["copy_gb_per_s"], ceilings["read_gb_per_s"])
+        write_atomically(path, json.dumps(ceilings, indent=1).encode())
+    return ceilings
+
+
+def _cuda(device: torch.device) -> Row:
+    def best_ms(call: Callable[[], Any]) -> float:
+        call()
+        torch.cuda.synchronize()
+        time.sleep(0.2)  # lets the card come off its power cap: a roof is the burst rate
+        return min(timers.events(call, head_start=True)(12))
+
+    free = torch.cuda.mem_get_info(device)[0]
+    source = torch.randn(min(2**31, free // 4) // 2**22 * 2**20, device=device)
+    reads: list[Callable[[], Any]] = [source.sum, *_streaming_reads(source)]
+    row = {
+        "copy_gb_per_s": 2 * source.nbytes / best_ms(partial(torch.empty_like(source).copy_, source)) / 1e6,
+        "read_gb_per_s": source.nbytes / min(map(best_ms, reads)) / 1e6,
+    }
+    del source, reads
+    n = 8192 if free > 2**32 else 4096
+    for kind, dtype in _TYPES.items():
+        if kind in ("bf16", "tf32") and torch.cuda.get_device_capability(device) < (8, 0):
+            continue
+        size = n // 2 if kind == "fp64" else n  # most cards run fp64 at a small fraction of fp32
+        a, b, out = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(3))
+        with tf32(kind == "tf32"):
+            products = [partial(torch.mm, a, right, out=out) for right in (b, b.T)]
+            burst, product = min(((best_ms(p), p) for p in products), key=lambda pair: pair[0])
+            run = timers.events(product)(max(4, int(600 / burst)))
+        row[f"peak_tflops_{kind}"] = 2 * size**3 / min(burst, *run) / 1e9
+        row[f"sustained_tflops_{kind}"] = 2 * size**3 / statistics.median(run[len(run) // 2 :]) / 1e9
+    tiny = torch.ones(32, device=device).neg
+    graph, _ = capture([tiny] * 200, keep_outputs=False)
+    return row | {
+        "launch_us": _launch_us(tiny, device),
+        "graph_launch_us": 1e3 * min(timers.replays(graph, 200)(5)),
+    }
+
+
+def _streaming_reads(source: torch.Tensor) -> list[Callable[[], Any]]:
+    """A kernel that only reads beats both a copy and `torch.sum`."""
+    try:
+        from sweeper.measure.read_kernel import read
+    except ImportError:
+        return []
+    return [partial(read, source, block) for block in (2048, 8192)]
+
+
+def _cpu(device: torch.device, cache_bytes: int | None) -> Row:
+    def best_ms(call: Callable[[], Any], count: int = 5) -> float:
+        return min(timers.wall(call, device)(count))
+
+    source = torch.rand(min(max(2**28, 4 * (cache_bytes or 0)), 2**29) // 4)
+    row = {
+        "copy_gb_per_s": 2 * source.nbytes / best_ms(partial(torch.empty_like(source).copy_, source)) / 1e6,
+        "read_gb_per_s": source.nbytes / min(best_ms(source.sum), best_ms(partial(source.dot, source))) / 1e6,
+    }
+    for kind, dtype in _TYPES.items():
+        if kind == "tf32":
+            continue
+        best = 0.0
+        # Without 16-bit instructions one layout can be fifty times as fast as another.
+        for transposed in (False, True):
+            for n in (128, 256, 512, 1024, 2048, 4096):
+                a, b, out = (torch.randn(n, n).to(dtype) for _ in range(3))
+                ms = best_ms(partial(torch.mm, a, b.T if transposed else b, out=out), count=4)
+                best = max(best, 2 * n**3 / ms / 1e9)
+                if ms > 12:
+                    break
+        row[f"peak_tflops_{kind}"] = best
+    return row | {"launch_us": _launch_us(torch.ones(32).neg, device)}
+
+
+def _launch_us(tiny: Callable[[], Any], device: torch.device) -> float:
+    return 1e3 * min(timers.wall(lambda: [tiny() for _ in range(200)], device)(5)) / 200

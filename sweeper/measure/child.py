@@ -1,0 +1,60 @@
+"""What a child process can be asked to do. Each task reports through `send`."""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from hydra.utils import get_object
+
+from sweeper.errors import Refused, one_line
+from sweeper.measure import ceilings, device
+from sweeper.measure.passes import Passes, Send
+from sweeper.plan.job import Job
+
+
+def locate(target: str) -> Callable[..., Any]:
+
+    importlib.invalidate_caches()  # the fork server may be older than the user's file
+    try:
+        return get_object(target)
+    except Exception as error:
+        raise Refused(f"cannot import {target}: {one_line(error.__cause__ or error)}") from error
+
+
+def probe(send: Send, request: str, again: bool) -> None:
+    """Describes a device, with its ceilings."""
+    chosen = device.select(request)
+    description = device.describe(chosen)
+    send({"kind": "result", "value": description})
+    send({"kind": "result", "value": ceilings.load(chosen, description, again)})
+
+
+def vet(send: Send, models: list[dict[str, Any]]) -> None:
+    """Refuses models that cannot be imported, or whose parameters are wrong."""
+    for model in models:
+        factory = locate(model["target"])
+        try:
+            inspect.signature(factory).bind(None, **model["params"])
+        except TypeError as error:
+            raise Refused(
+                f"{model['name']}: {model['target']}(case, ...) does not fit its YAML: {error}"
+            ) from error
+        if model["validator"]:
+            try:
+                locate(model["validator"])(**model["params"])
+            except (ValueError, TypeError) as error:
+                raise Refused(f"{model['name']}: {error}") from error
+
+
+def measure(
+    send: Send, job: dict[str, Any], method: str, timers: dict[str, list[str]], oracle: str | None, stem: str
+) -> None:
+    parsed = Job.from_record(job)
+    Passes(send, parsed, locate(parsed.target), method, oracle, Path(stem)).run(timers)
+
+
+TASKS: dict[str, Callable[..., None]] = {"probe": probe, "vet": vet, "measure": measure}

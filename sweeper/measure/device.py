@@ -1,0 +1,86 @@
+"""The device that a child works on."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from sweeper import __version__
+from sweeper.errors import Refused
+from sweeper.records import Row
+
+
+def select(request: str) -> torch.device:
+    if request == "cpu" or (request == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise Refused(f"device={request}, but torch {torch.__version__} finds no CUDA device: use device=cpu")
+    index, count = int(request.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise Refused(f"device={request}, but the last CUDA device is cuda:{count - 1}")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@contextmanager
+def tf32(allowed: bool | None) -> Iterator[None]:
+    """None leaves the setting alone."""
+    if allowed is None:
+        yield
+        return
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    before = matmul.fp32_precision == "tf32", cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
+    matmul.allow_tf32 = cudnn.allow_tf32 = allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = before
+
+
+def describe(device: torch.device) -> Row:
+    row: Row = {
+        "device": str(device),
+        "cpu_threads": torch.get_num_threads(),
+        "sweeper_version": __version__,
+        "python_version": platform.python_version(),
+        "torch_version": str(torch.__version__),
+        "triton_version": _installed("triton"),
+        "cuda_version": torch.version.cuda,
+    }
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        return row | {
+            "device_name": card.name,
+            "device_uuid": f"GPU-{card.uuid}",
+            "cache_bytes": card.L2_cache_size,
+        }
+    return row | {"device_name": _cpu_name(), "device_uuid": None, "cache_bytes": _cpu_cache_bytes()}
+
+
+def _installed(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
+    return f"{names[0] if names else platform.machine()} ({torch.get_num_threads()} threads)"
+
+
+def _cpu_cache_bytes() -> int | None:
+    sizes = [path.read_text().strip() for path in Path("/sys/devices/system/cpu/cpu0/cache").glob("*/size")]
+    return max((int(size[:-1]) * 1024 for size in sizes if size.endswith("K")), default=None)

@@ -1,0 +1,56 @@
+"""Steps under torch.profiler."""
+
+from __future__ import annotations
+
+import gc
+import json
+import sys
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, record_function, schedule
+
+from sweeper.analyze.tensor_cores import ptx_uses_tensor_cores
+from sweeper.analyze.trace import STEP, Trace
+from sweeper.measure.device import synchronize
+
+
+def record(
+    call: Callable[[], Any],
+    device: torch.device,
+    steps: int,
+    path: Path | None = None,
+    with_stack: bool = False,
+) -> Trace:
+    """Calls once more than `steps`: the profiler can drop its first kernels."""
+    activities = [ProfilerActivity.CPU] + ([ProfilerActivity.CUDA] if device.type == "cuda" else [])
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*Profiler clears events")
+        target = path or Path(folder) / "trace.json"
+        with torch.profiler.profile(
+            activities=activities,
+            schedule=schedule(wait=0, warmup=1, active=steps, repeat=1),
+            on_trace_ready=lambda done: done.export_chrome_trace(str(target)),
+            with_stack=with_stack,
+        ) as profiler:
+            for _ in range(steps + 1):
+                with record_function(STEP):
+                    call()
+                synchronize(device)
+                profiler.step()
+        return Trace(json.loads(target.read_text(errors="replace"), strict=False))
+
+
+def triton_kernels() -> dict[str, bool | None]:
+    """For each compiled Triton kernel, whether it has Tensor Core instructions; None if variants differ."""
+    compiled = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
+    found: dict[str, bool | None] = {}
+    for kernel in gc.get_objects() if compiled else []:
+        if type(kernel) is compiled and "ptx" in kernel.asm:
+            uses = ptx_uses_tensor_cores(kernel.asm["ptx"])
+            found[kernel.name] = uses if found.get(kernel.name, uses) == uses else None
+    return found

@@ -1,0 +1,70 @@
+"""Finding, sizing and copying the tensors in users' arguments and modules."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+
+def tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def clone(tree: Any) -> Any:
+    """Copies that keep strides and shared storage, which `Tensor.clone` would tidy away."""
+    memo: dict[int, Any] = {}
+
+    def one(tensor: Tensor) -> Tensor:
+        twin = copy.deepcopy(tensor.detach(), memo)
+        if isinstance(tensor, nn.Parameter):
+            return nn.Parameter(twin, tensor.requires_grad)
+        return twin.requires_grad_(tensor.requires_grad)
+
+    return tree_map_only(Tensor, one, tree)
+
+
+def nbytes(tensor: Tensor) -> int:
+    """Bytes that reading it touches: broadcast and overlapping elements count once."""
+    if tensor.layout != torch.strided:
+        return tensor.numel() * tensor.element_size()
+    if tensor.numel() == 0:
+        return 0
+    axes = list(zip(tensor.shape, tensor.stride(), strict=True))
+    distinct = math.prod(size for size, stride in axes if stride)
+    span = 1 + sum((size - 1) * stride for size, stride in axes)
+    return min(distinct, span) * tensor.element_size()
+
+
+def total_bytes(group: Iterable[Tensor]) -> int:
+    """Views of one storage never count for more than the storage."""
+    sizes: dict[int, int] = {}
+    for tensor in group:
+        if tensor.layout == torch.strided:
+            storage = tensor.untyped_storage()
+            key = storage.data_ptr()
+            sizes[key] = min(sizes.get(key, 0) + nbytes(tensor), storage.nbytes())
+    return sum(sizes.values())
+
+
+def module_of(fn: Any) -> nn.Module | None:
+    """The module that a callable is, or is a method or a partial application of."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    owner = getattr(fn, "__self__", fn)
+    return owner if isinstance(owner, nn.Module) else None
+
+
+def held_by(module: nn.Module | None) -> list[Tensor]:
+    """Parameters, buffers and tensors in plain attributes."""
+    return [] if module is None else [t for inner in module.modules() for t in tensors(vars(inner))]
+
+
+def is_inexact(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()

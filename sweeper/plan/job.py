@@ -1,0 +1,147 @@
+"""One Hydra job's config, validated, and the names of what it measures."""
+
+from __future__ import annotations
+
+import copy
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any, cast
+
+from omegaconf import DictConfig, OmegaConf, read_write
+from omegaconf.errors import OmegaConfBaseException
+
+from sweeper.errors import Refused
+from sweeper.files import slug
+from sweeper.plan.settings import Dtype, Profile, Timing
+from sweeper.plan.values import choice, flag, names, number, section, whole
+from sweeper.records import PHASES, SHAPE_KEYS, TIMERS, Row, digest
+
+RUNNER_KEYS = ("extra_methods", "shape", "ignores", "tolerance", "validate")
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    target: str
+    validator: str | None
+    params: dict[str, Any]
+    known_methods: list[str]
+    methods: list[str]
+    dtype: Dtype
+    tolerance: float
+    shape: dict[str, int | None]
+    phases: list[str]
+    timer: str
+    compile: bool
+    device: str
+    seed: int
+    timeout_s: float
+    remeasure_ceilings: bool
+    retry: bool
+    timing: Timing
+    profile: Profile
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Job:
+        sections = {"dtype": Dtype, "timing": Timing, "profile": Profile}
+        return cls(**{k: sections[k](**v) if k in sections else v for k, v in record.items()})
+
+    @property
+    def folder_name(self) -> str:
+        config = asdict(self) | dict.fromkeys(("retry", "timeout_s", "remeasure_ceilings"))
+        sizes = [f"{letter}{size}" for letter, size in zip("bld", self.shape.values(), strict=True) if size]
+        return "-".join([slug(self.model), slug(self.dtype.name), *sizes, digest(config, 8)])
+
+    def timers(self, device: str) -> list[str]:
+        if self.timer != "auto":
+            return [self.timer]
+        return ["wall"] if device == "cpu" else ["wall", "graph_cold"]
+
+    def case(self, method: str, phase: str) -> Row:
+        """The columns that say what is measured."""
+        named = {"model": self.model, "method": method, "dtype": self.dtype.name, "phase": phase}
+        params = {f"model.{key}": value for key, value in self.params.items()}
+        return named | self.shape | {"compile": self.compile} | params
+
+    def request_id(self, method: str, phase: str, timer: str, device: Row) -> str:
+        """Equal for two rows when one can stand in for the other: resuming skips those it finds."""
+        machine = [device[key] for key in ("device_name", "torch_version", "triton_version")]
+        how = [self.target, self.tolerance, self.seed, asdict(self.timing), asdict(self.profile)]
+        return digest([self.case(method, phase), timer, how, machine])
+
+
+def resolve(config: DictConfig) -> dict[str, Any]:
+    """A job's config as plain data, with `model_overrides` applied where the model has the key."""
+    try:
+        if config.model_overrides:
+            config = copy.deepcopy(config)
+            with read_write(config):
+                for key in set(config.model_overrides) & set(config.model):
+                    OmegaConf.update(config.model, key, config.model_overrides[key])
+        keys = [str(key) for key in config if key not in ("hydra", "model_overrides", "out")]
+        plain = OmegaConf.to_container(
+            OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True
+        )
+    except OmegaConfBaseException as error:
+        raise Refused(f"{error.full_key}: {str(error).splitlines()[0]}") from error
+    return cast(dict[str, Any], plain)
+
+
+def make_job(config: Mapping[str, Any], model_name: str) -> Job:
+    model = dict(config.get("model") or {})
+    where = f"model/{model_name}.yaml"
+    target = model.pop("_target_", None)
+    if not isinstance(target, str) or "." not in target:
+        raise Refused(f"{where} needs `_target_: module.function`; got {target!r}")
+    listed = names(f"`methods` in {where}", model.pop("methods", ["default"]))
+    if not listed:
+        raise Refused(f"`methods` in {where} is empty")
+    runner = section("model._sweeper_", model.pop("_sweeper_", None), RUNNER_KEYS)
+    if not isinstance(config["method"], str):
+        raise Refused(f"method must be a name, or several separated by commas; got {config['method']!r}")
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(config["device"])):
+        raise Refused(f"device must be auto, cpu, cuda or cuda:N; got {config['device']!r}")
+    dtype = Dtype.parse(config["dtype"])
+    phase = choice("phase", config["phase"], (*PHASES, "all"))
+    return Job(
+        model=model_name,
+        target=target,
+        validator=runner.get("validate"),
+        params=model,
+        known_methods=listed + names("model._sweeper_.extra_methods", runner.get("extra_methods", [])),
+        methods=listed if config["method"] == "all" else [config["method"]],
+        dtype=dtype,
+        tolerance=_tolerance(runner.get("tolerance"), dtype),
+        shape=_shape(config, runner),
+        phases=list(PHASES) if phase == "all" else [phase],
+        timer=choice("timer", config["timer"], (*TIMERS, "auto")),
+        compile=flag("compile", config["compile"]),
+        device=config["device"],
+        seed=whole("seed", config["seed"], 0),
+        timeout_s=number("timeout_s", config["timeout_s"]),
+        remeasure_ceilings=choice("ceilings", config["ceilings"], ("cached", "measure")) == "measure",
+        retry=flag("retry", config["retry"]),
+        timing=Timing.parse(config["timing"]),
+        profile=Profile.parse(config["profile"]),
+    )
+
+
+def _tolerance(own: Any, dtype: Dtype) -> float:
+    own = own.get(dtype.name) if isinstance(own, dict) else own
+    return dtype.tolerance if own is None else number("model._sweeper_.tolerance", own)
+
+
+def _shape(config: Mapping[str, Any], runner: Mapping[str, Any]) -> dict[str, int | None]:
+    section("shape", config.get("shape"), SHAPE_KEYS)
+    own = section("model._sweeper_.shape", runner.get("shape"), SHAPE_KEYS)
+    ignored = [
+        choice("shape key", k, SHAPE_KEYS)
+        for k in names("model._sweeper_.ignores", runner.get("ignores", []))
+    ]
+    shape: dict[str, int | None] = {}
+    for key in SHAPE_KEYS:
+        left_to_model = config[key] is None and own.get(key, 0) is None
+        size = None if left_to_model else whole(key, config[key])
+        shape[key] = None if key in ignored else size
+    return shape

@@ -1,0 +1,34 @@
+"""The command that measures one row again."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+from functools import cache
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from sweeper.plan.grid import CONF, flatten
+from sweeper.plan.job import Job
+from sweeper.plan.overrides import literal
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    return flatten(OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml")))
+
+
+def command(job: Job, method: str, phase: str, timer: str, dirs: Sequence[str], typed: Sequence[str]) -> str:
+    """Spells out the case, so that it survives changed defaults. `typed` are the job's overrides."""
+    case = {k: v for k, v in job.case(method, phase).items() if v is not None or k.startswith("model.")}
+    settings = flatten({"timing": asdict(job.timing), "profile": asdict(job.profile)})
+    settings |= {"device": job.device, "seed": job.seed, "timeout_s": job.timeout_s}
+    changed = {k: v for k, v in settings.items() if not isinstance(v, dict) and v != _defaults()[k]}
+    added = {word.lstrip("+").partition("=")[0] for word in typed if word.startswith("+")}
+    words = [
+        f"{'++' if key in added else ''}{key}={literal(value)}"
+        for key, value in (case | {"timer": timer} | changed).items()
+    ]
+    words += [w for w in typed if w.lstrip("+").startswith(("dtype.", "model._", "model.methods"))]
+    flags = [word for folder in dirs for word in ("--config-dir", folder)]
+    return shlex.join(["python", "-m", "sweeper", *flags, *words])

@@ -1,0 +1,73 @@
+"""The `timing`, `profile` and `dtype` sections. Their defaults are in conf/."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from sweeper.plan.values import choice, flag, number, section, whole
+
+
+def _section(key: str, value: Any, kind: Any) -> dict[str, Any]:
+    keys = [field.name for field in fields(kind)]
+    return dict.fromkeys(keys) | section(key, value, keys)
+
+
+@dataclass(frozen=True)
+class Timing:
+    warmup: int | None
+    repeats: int | None
+    warmup_s: float
+    min_s: float
+    budget_s: float
+    precision: float
+
+    @classmethod
+    def parse(cls, value: Any) -> Timing:
+        given = _section("timing", value, cls)
+        return cls(
+            warmup=None if given["warmup"] is None else whole("timing.warmup", given["warmup"], 0),
+            repeats=None if given["repeats"] is None else whole("timing.repeats", given["repeats"]),
+            warmup_s=number("timing.warmup_s", given["warmup_s"], zero=True),
+            min_s=number("timing.min_s", given["min_s"], zero=True),
+            budget_s=number("timing.budget_s", given["budget_s"]),
+            precision=number("timing.precision", given["precision"]),
+        )
+
+
+@dataclass(frozen=True)
+class Profile:
+    enabled: bool
+    steps: int
+    trace: bool
+    modules: bool
+    module_depth: int
+
+    @classmethod
+    def parse(cls, value: Any) -> Profile:
+        given = _section("profile", value, cls)
+        flags = {f.name: flag(f"profile.{f.name}", given[f.name]) for f in fields(cls) if f.type == "bool"}
+        return cls(
+            steps=whole("profile.steps", given["steps"]),
+            module_depth=whole("profile.module_depth", given["module_depth"], 0),
+            **flags,
+        )
+
+
+@dataclass(frozen=True)
+class Dtype:
+    name: str
+    torch_dtype: str
+    tf32: bool
+    tolerance: float
+
+    @classmethod
+    def parse(cls, value: Any) -> Dtype:
+        given = _section("dtype", value, cls)
+        known = ("float64", "float32", "bfloat16", "float16")
+        return cls(
+            name=str(given["name"]),
+            torch_dtype=choice("dtype.torch_dtype", given["torch_dtype"], known),
+            tf32=flag("dtype.tf32", given["tf32"]),
+            tolerance=number("dtype.tolerance", given["tolerance"]),
+        )

@@ -1,0 +1,50 @@
+"""Checks on single config values."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+from sweeper.errors import Refused, unknown
+
+
+def whole(key: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if type(value) is not int or not least <= value < 2**63:
+        raise Refused(f"{key} must be a whole number, at least {least}; got {value!r}")
+    return value
+
+
+def number(key: str, value: Any, zero: bool = False) -> float:
+    if type(value) not in (int, float) or not math.isfinite(value) or value < 0 or (value == 0 and not zero):
+        raise Refused(f"{key} must be a number {'of at least' if zero else 'above'} 0; got {value!r}")
+    return float(value)
+
+
+def flag(key: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise Refused(f"{key} must be true or false; got {value!r}")
+    return value
+
+
+def choice(key: str, value: Any, options: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in options:
+        raise unknown(key, value, options)
+    return value
+
+
+def names(key: str, value: Any) -> list[str]:
+    if not isinstance(value, list) or not all(isinstance(item, str) and item for item in value):
+        raise Refused(f"{key} must be a list of names; got {value!r}")
+    return list(dict.fromkeys(value))
+
+
+def section(key: str, value: Any, allowed: Collection[str]) -> dict[str, Any]:
+    if value is None:
+        return {}
+    if not isinstance(value, dict):
+        raise Refused(f"{key} must be a mapping; got {value!r}")
+    for name in value:
+        if name not in allowed:
+            raise unknown("key", f"{key}.{name}", [f"{key}.{other}" for other in allowed])
+    return value

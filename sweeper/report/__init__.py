@@ -1,0 +1,1 @@
+"""Terminal output and plots, drawn from stored rows. Nothing here imports torch."""

@@ -1,0 +1,68 @@
+"""Which swept keys become the x axis, the series and the panels of a plot."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sweeper.analyze.points import case_keys, distinct, grouped, swept_keys
+from sweeper.records import Row
+from sweeper.report.text import point_label
+
+MOST_PANELS, MOST_BARS = 6, 20
+SERIES_KEYS = ("model", "method", "compile")
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    rows: list[Row]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """With an `x`, a series is a line along it. Without, points are named by `labels` and drawn as bars."""
+
+    x: str | None
+    labels: list[str]
+    pages: list[list[Panel]]
+    fixed: str
+
+
+def choose(rows: Sequence[Row], x: str | None = None) -> Layout:
+    swept = [key for key in swept_keys(rows) if key not in SERIES_KEYS]
+    x = x if x in swept else _best_axis(rows, swept)
+    facets = [key for key in swept if key != x] if x else [key for key in swept if key == "phase"]
+    facets.sort(key=lambda key: key != "phase")
+    labels = [key for key in swept if key not in facets]
+    panels = []
+    for group in grouped(rows, facets).values():
+        parts = [group] if x else _split(group, labels)
+        panels += [Panel(point_label(group[0], facets), part) for part in parts]
+    most = MOST_PANELS if x else 2
+    pages = [panels[start : start + most] for start in range(0, len(panels), most)]
+    constant = [key for key in case_keys(rows) if key != "compile" and len(distinct(rows, key)) == 1]
+    if len(distinct(rows, "model")) > 1:
+        constant = [key for key in constant if not key.startswith("model.")]
+    fixed = {key: distinct(rows, key)[0] for key in constant if key not in swept}
+    return Layout(x, labels, pages, point_label(fixed, list(fixed)))
+
+
+def _best_axis(rows: Sequence[Row], swept: list[str]) -> str | None:
+    """The numeric key that gives the longest lines. Paired shapes give none."""
+    lengths = {}
+    for key in swept:
+        if all(type(row.get(key)) in (int, float) for row in rows):
+            others = [*SERIES_KEYS, *(other for other in swept if other != key)]
+            lengths[key] = len(rows) / len(grouped(rows, others))
+    best = max(lengths, key=lambda key: (lengths[key], key == "seq_len"), default=None)
+    return best if best and lengths[best] >= 1.5 else None
+
+
+def _split(rows: list[Row], labels: list[str]) -> list[list[Row]]:
+    parts: list[list[Row]] = [[]]
+    for point in grouped(rows, labels).values():
+        if parts[-1] and len(parts[-1]) + len(point) > MOST_BARS:
+            parts.append([])
+        parts[-1] += point
+    return parts

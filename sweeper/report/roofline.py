@@ -1,0 +1,121 @@
+"""The roofline plot: each method at the FLOPs and bytes that it really executes and moves."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from sweeper.analyze.points import grouped
+from sweeper.records import Row
+from sweeper.report import style
+from sweeper.report.layout import SERIES_KEYS, Layout, Panel
+from sweeper.report.text import figure as digits
+from sweeper.report.text import point_label
+from sweeper.workload import ARITHMETIC
+
+GREY = "#555555"
+
+
+def has_point(row: Row) -> bool:
+    return bool(row["flops"] and (row["bytes"] or row["min_bytes"]) and row["peak_gb_per_s"])
+
+
+def _intensity(row: Row) -> float:
+    return row["flops"] / (row["bytes"] or row["min_bytes"])
+
+
+def draw(page: list[Panel], layout: Layout, looks: style.Looks, name: str, subtitle: str) -> Figure:
+    figure, axes = style.slide(f"{name}: roofline", subtitle, len(page), sharex=True, sharey=True)
+    rows = [row for panel in page for row in panel.rows]
+    points = grouped(rows, layout.labels)
+    sizes = dict(zip(points, np.linspace(6, 12, len(points)) if len(points) > 1 else [9], strict=True))
+    limits = frame(rows[0], rows, [(_intensity(row), row["tflops"]) for row in rows])
+    for ax, panel in zip(axes, page, strict=True):
+        ax.set_title(style.wrapped(panel.title, len(page)))
+        roofs(ax, rows[0], panel.rows, limits)
+        for series in grouped(panel.rows, SERIES_KEYS).values():
+            look = looks.of(series[0])
+            if layout.x:
+                series = sorted(series, key=lambda row: row[layout.labels[0]])
+                ax.plot(
+                    [_intensity(r) for r in series],
+                    [r["tflops"] for r in series],
+                    c=look.colour,
+                    lw=1,
+                    ls=look.line,
+                )
+            for row in series:
+                x, y = _intensity(row), row["tflops"]
+                low, high = (row["flops"] / row[end] / 1e9 for end in ("ci_high_ms", "ci_low_ms"))
+                ax.vlines(x, low, high, look.colour)
+                size = sizes[tuple(row.get(key) for key in layout.labels)]
+                face, edge = (look.colour, "white") if row["bytes"] else ("none", look.colour)
+                ax.plot(x, y, marker=look.marker, ms=size, mfc=face, mec=edge, zorder=3)
+                if row["above_roof"]:
+                    ax.plot(x, y, marker="o", ms=size + 8, mfc="none", mec="red")
+        ax.label_outer()
+    shown = list(points) if len(points) <= 5 else [next(iter(points)), list(points)[-1]]
+    extra = [
+        _key(point_label(points[key][0], layout.labels).replace(", ", "\n"), marker="o", ms=sizes[key], ls="")
+        for key in (shown if layout.labels else [])
+    ]
+    extra += roof_keys(rows[0])
+    if not all(row["bytes"] for row in rows):
+        extra.append(_key("bytes unknown: drawn\nat the least bytes", marker="o", mfc="none", ls=""))
+    if any(row["above_roof"] for row in rows):
+        extra.append(_key("above the roof", marker="o", ms=14, mfc="none", mec="red", ls=""))
+    style.legend(figure, looks.handles(rows) + extra)
+    return figure
+
+
+def _key(label: str, **look: object) -> Line2D:
+    return Line2D([], [], color=GREY, label=label, **look)  # type: ignore[arg-type]
+
+
+def roof_keys(ceilings: Row) -> list[Line2D]:
+    return [_key("measured roof")] + ([_key("datasheet", ls=":")] if ceilings["datasheet_gb_per_s"] else [])
+
+
+def _types(ceilings: Row, rows: Sequence[Row]) -> list[str]:
+    """Those that make up a visible share of some row's arithmetic."""
+    used = [k for k in ARITHMETIC if any((row[f"flops_{k}"] or 0) >= 0.02 * row["flops"] for row in rows)]
+    return [kind for kind in used if ceilings[f"peak_tflops_{kind}"]]
+
+
+def frame(ceilings: Row, rows: Sequence[Row], points: Sequence[tuple[float, float]]) -> tuple[float, ...]:
+    """Axis limits that hold every point and every roof's corner."""
+    bandwidth = ceilings["peak_gb_per_s"] / 1e3
+    peaks = [ceilings[f"peak_tflops_{kind}"] for kind in _types(ceilings, rows)]
+    xs = [x for x, _ in points] + [peak / bandwidth for peak in peaks]
+    ys = [y for _, y in points] + peaks
+    left = min(xs) / 4
+    return left, max(xs) * 6, min(min(ys) / 2, left * bandwidth), max(ys) * 4
+
+
+def roofs(ax: Axes, ceilings: Row, rows: Sequence[Row], limits: tuple[float, ...]) -> None:
+    left, right, bottom, top = limits
+    ax.set(xscale="log", yscale="log", xlim=(left, right), ylim=(bottom, top))
+    ax.set(xlabel="arithmetic intensity (FLOP/byte)", ylabel="TFLOP/s")
+    labelled: list[float] = []
+    for kind in _types(ceilings, rows):
+        for source, line in (("peak", "-"), ("datasheet", ":")):
+            peak, bandwidth = ceilings[f"{source}_tflops_{kind}"], ceilings[f"{source}_gb_per_s"]
+            if peak:
+                xs = np.array(sorted([left, 1e3 * peak / bandwidth, right]))
+                ax.plot(xs, np.minimum(xs * bandwidth / 1e3, peak), color=GREY, ls=line, lw=1.3)
+        peak, sheet = ceilings[f"peak_tflops_{kind}"], ceilings[f"datasheet_tflops_{kind}"]
+        crowded = any(0.5 < peak / other < 2 for other in labelled)
+        shift = (0, -13 if peak <= min(labelled) else 14) if crowded else (0, 3)
+        text = f"{kind} {digits(peak)}" + (f" of {sheet:g}" if sheet else "")
+        anchor = (right, peak if crowded else sheet or peak)
+        ax.annotate(text, anchor, shift, textcoords="offset points", ha="right", color=GREY, size=10)
+        labelled.append(peak)
+    sheet = ceilings["datasheet_gb_per_s"]
+    text = f"memory {digits(ceilings['peak_gb_per_s'])}" + (f" of {sheet:,.0f}" if sheet else "") + " GB/s"
+    ax.text(0.02, 0.97, text, transform=ax.transAxes, va="top", color=GREY, size=10)
+    style.log_ticks(ax.xaxis)
+    style.log_ticks(ax.yaxis)

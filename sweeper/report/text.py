@@ -1,0 +1,58 @@
+"""Numbers and labels as people read them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from sweeper.records import Row
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+
+
+def printable(text: Any, limit: int | None = None) -> str:
+    """Users' text without control characters, shortened in the middle, where names differ least."""
+    clean = _CONTROL.sub(" ", str(text))
+    if limit is None or len(clean) <= limit:
+        return clean
+    return f"{clean[: limit // 2]}…{clean[-(limit - 1 - limit // 2) :]}"
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, without an exponent where that is practical."""
+    if value is None:
+        return "–"
+    if abs(value) >= 99.95:
+        return f"{value:,.0f}"
+    return f"{value:#.3g}" if value else "0"
+
+
+def si(value: float | None) -> str:
+    if value is None:
+        return "–"
+    for size, suffix in ((1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size * 0.9995:
+            return f"{value / size:.3g}{suffix}"
+    return f"{value:.3g}"
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:g}" if isinstance(value, float) else printable(value, 32)
+
+
+def point_label(row: Row, keys: Sequence[str]) -> str:
+    """Like `bf16, seq_len=512, forward`."""
+    parts = []
+    for key in keys:
+        if (value := row.get(key)) is not None:
+            bare = key in ("dtype", "phase", "model", "method")
+            text = "forward+backward" if key == "phase" and value != "forward" else value_text(value)
+            parts.append(text if bare else f"{printable(key.removeprefix('model.'), 24)}={text}")
+    return ", ".join(parts)
+
+
+def method_label(row: Row) -> str:
+    return printable(row["method"], 36) + (" (compiled)" if row["compile"] else "")

@@ -1,0 +1,132 @@
+"""Running tasks in children of the fork server."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sweeper.errors import Refused
+
+_BOOT = (
+    "import sys; sys.path[:] = sys.argv[2:]; from sweeper.run.server import serve; serve(int(sys.argv[1]))"
+)
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a child did not finish its task."""
+
+    status: str
+    reason: str
+    refused: bool = False
+
+
+class _Server:
+    def __init__(self) -> None:
+        self.channel, theirs = socket.socketpair()
+        self.output = tempfile.TemporaryFile()  # noqa: SIM115
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-c", _BOOT, str(theirs.fileno()), os.getcwd(), *sys.path],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self.output,
+                stderr=self.output,
+                start_new_session=True,  # Ctrl-C goes to the driver alone, which then hangs up
+            )
+        self.lines = self.channel.makefile("rb")
+
+    def close(self) -> str:
+        """Returns the last line that the server printed."""
+        self.lines.close()
+        self.channel.close()
+        try:
+            self.process.wait(timeout=20)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+        with self.output:
+            self.output.seek(0)
+            return (self.output.read().decode(errors="replace").strip().splitlines() or ["no message"])[-1]
+
+
+_server: _Server | None = None
+
+
+def start() -> _Server:
+    """Returns at once, so calling it early lets torch load meanwhile."""
+    global _server
+    _server = _server or _Server()
+    return _server
+
+
+@atexit.register
+def stop() -> str:
+    global _server
+    server, _server = _server, None
+    return server.close() if server else ""
+
+
+def run(
+    task: str,
+    arguments: dict[str, Any],
+    timeout_s: float,
+    log: Path | None,
+    receive: Callable[[dict[str, Any]], None],
+) -> Failure | None:
+    """Passes each of the child's records to `receive`, as it arrives."""
+    server = start()
+    request = {"task": task, "arguments": arguments, "timeout_s": timeout_s, "log": str(log or os.devnull)}
+    done, raised, stage = False, None, "starting"
+    try:
+        with suppress(ConnectionError):
+            server.channel.sendall(json.dumps(request).encode() + b"\n")
+            for line in server.lines:
+                try:
+                    record = json.loads(line)
+                except ValueError:
+                    continue
+                if record["kind"] == "exit":
+                    return None if done else raised or _death(record, stage, timeout_s)
+                if record["kind"] == "done":
+                    done = True
+                elif record["kind"] == "raised":
+                    raised = Failure("error", record["text"], record["refused"])
+                elif record["kind"] == "stage":
+                    stage = record["text"]
+                else:
+                    receive(record)
+    except BaseException:
+        stop()
+        raise
+    return Failure("crashed", f"the fork server died: {stop()}")
+
+
+def ask(task: str, arguments: dict[str, Any], timeout_s: float) -> tuple[list[Any], Failure | None]:
+    """Runs a task that answers with values, and passes on its refusal."""
+    values: list[Any] = []
+    failure = run(task, arguments, timeout_s, None, lambda record: values.append(record["value"]))
+    if failure and failure.refused:
+        raise Refused(failure.reason)
+    return values, failure
+
+
+def _death(record: dict[str, Any], stage: str, timeout_s: float) -> Failure:
+    code = record["code"]
+    if record["timed_out"]:
+        return Failure("timeout", f"killed after timeout_s={timeout_s:g} while {stage}")
+    if code >= 0:
+        return Failure("crashed", f"exited with status {code} while {stage}")
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    hint = "; the host may have run out of memory" if -code == signal.SIGKILL else ""
+    return Failure("crashed", f"killed by {name} while {stage}{hint}")

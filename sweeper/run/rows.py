@@ -1,0 +1,69 @@
+"""Turns one child's records into rows of the stored tables."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections import defaultdict
+from typing import Any
+
+from sweeper.analyze import roofline, stats
+from sweeper.plan.job import Job
+from sweeper.records import Row, digest
+from sweeper.run.children import Failure
+
+Key = tuple[str, str]  # phase, timer
+
+
+class Run:
+    def __init__(self, job: Job, method: str, rows: dict[Key, Row]) -> None:
+        self.job, self.method, self.rows = job, method, rows
+        self.run_id = f"{time.time_ns() // 1000:014x}{uuid.uuid4().hex[:8]}"  # sorts by time
+        self.warnings: dict[Key, list[str]] = defaultdict(list)
+        self.details: dict[tuple[str, str], list[Row]] = {}
+
+    def receive(self, record: dict[str, Any]) -> bool:
+        """Returns whether the record finished a row."""
+        if record["kind"] == "table":
+            self.details[record["name"], record["phase"]] = record["rows"]
+            return False
+        for key, row in self.rows.items():
+            if record["phase"] in (None, key[0]) and record["timer"] in (None, key[1]):
+                if record["kind"] == "warning":
+                    self.warnings[key].append(record["text"])
+                elif "status" not in record["columns"] or "status" not in row:
+                    row.update(record["columns"])
+        return "status" in record.get("columns", ())
+
+    def fail(self, failure: Failure) -> None:
+        """Rows that were already timed stand, with a note of what they lack."""
+        for key, row in self.rows.items():
+            if "status" not in row:
+                row.update(status=failure.status, error=failure.reason)
+            elif row["status"] == "ok" and "min_bytes" not in row:
+                self.warnings[key].append(f"no cost or profile: {failure.reason}")
+
+    def tables(self, ended: bool) -> dict[str, list[Row]]:
+        tables: dict[str, list[Row]] = defaultdict(list)
+        joins = {}
+        for key, row in self.rows.items():
+            if "status" in row:
+                row = self._complete(row, self.warnings[key], ended)
+                tables["results"].append(row)
+                joins[row["phase"]] = {"run_id": self.run_id, "case_id": row["case_id"]}
+        for (name, phase), rows in self.details.items():
+            tables[name] += [joins[phase] | row for row in rows]
+        return tables
+
+    def _complete(self, row: Row, warnings: list[str], ended: bool) -> Row:
+        # From the sizes that really ran, which a checkpoint may have fixed.
+        case = {key: row[key] for key in self.job.case(self.method, row["phase"])}
+        row = row | {"run_id": self.run_id, "case_id": digest(case)}
+        if row["status"] == "ok":
+            summary, on_samples = stats.summarize(row["samples_ms"], self.job.timing.precision)
+            row |= summary
+            position, on_roof = roofline.place(row)
+            row |= position | {"tokens_per_s": row["tokens"] and 1e3 * row["tokens"] / row["median_ms"]}
+            unfinished = [] if ended else ["no cost or profile: the run had not finished"]
+            warnings = warnings + on_samples + on_roof + unfinished
+        return row | {"warnings": "\n".join(warnings) or None}

@@ -1,0 +1,91 @@
+"""The contract between a model and the runner. It imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    import torch
+
+ARITHMETIC = ("fp64", "fp32", "tf32", "bf16", "fp16")
+
+
+class Skip(Exception):
+    """Raised by a model that cannot run this case. The message becomes the row's reason."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """What a model's factory is asked to build. A size is None if the model ignores or chooses it."""
+
+    method: str
+    dtype: torch.dtype
+    device: torch.device
+    batch_size: Any
+    seq_len: Any
+    d_model: Any
+    tolerance: float = 1e-4
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Work done by one call. A plain number of FLOPs is of the case's dtype."""
+
+    flops: float | Mapping[str, float]
+    bytes: float | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.flops, Mapping) and (odd := set(self.flops) - set(ARITHMETIC)):
+            raise ValueError(f"Cost.flops has unknown types {sorted(odd)}: use {', '.join(ARITHMETIC)}")
+
+
+@dataclass
+class Workload:
+    """One method of a model, ready to call. docs/workloads.md describes each field."""
+
+    fn: Callable[..., Any]
+    inputs: Sequence[Any]
+    reference: Callable[..., Any] | None = None
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    cost: Cost | Mapping[str, Cost] | None = None
+    check: Callable[[Callable[..., Any]], float | None] | None = None
+    check_rows: int | None = None
+    tokens: int | None = None
+    sizes: Mapping[str, Any] = field(default_factory=dict)
+    metrics: Callable[[], Mapping[str, Any]] | None = None
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"Workload.fn must be callable, not {type(self.fn).__name__}")
+        if not isinstance(self.inputs, tuple | list):
+            raise TypeError("Workload.inputs must be a tuple: write inputs=(x,)")
+        if self.check_rows is not None and self.check_rows < 1:
+            raise ValueError("Workload.check_rows must be at least 1")
+        costs = self.cost if isinstance(self.cost, Mapping) else {"forward": self.cost or Cost(0)}
+        if not all(k in ("forward", "forward_backward") and isinstance(v, Cost) for k, v in costs.items()):
+            raise TypeError("Workload.cost must be a sweeper.Cost, or a dict from phase to Cost")
+
+
+Listener = Callable[[str, Cost, Sequence[Any], Sequence[Any]], AbstractContextManager[None]]
+# Not thread-local: backward kernels launch from autograd's threads.
+listeners: list[Listener] = []
+
+
+def declare(
+    name: str,
+    flops: float | Mapping[str, float],
+    reads: Sequence[Any] = (),
+    writes: Sequence[Any] = (),
+    bytes: float | None = None,
+) -> AbstractContextManager[None]:
+    """State the cost of the kernel launched inside this block, which PyTorch cannot see.
+
+    `bytes` defaults to the sizes of the tensors in `reads` and `writes`. Outside the counting pass
+    this does nothing.
+    """
+    if not listeners:
+        return nullcontext()
+    return listeners[-1](name, Cost(flops, bytes), reads, writes)

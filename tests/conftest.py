@@ -1,0 +1,35 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["SWEEPER_CACHE_DIR"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def clean_torch():
+    torch.manual_seed(0)
+    yield
+    torch.set_grad_enabled(True)
+    torch.backends.cuda.matmul.allow_tf32 = False
+
+
+@pytest.fixture
+def golden():
+    if "SWEEPER_GOLDEN_DIR" not in os.environ:
+        pytest.skip("SWEEPER_GOLDEN_DIR is not set")
+    return Path(os.environ["SWEEPER_GOLDEN_DIR"])

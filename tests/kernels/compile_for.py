@@ -1,0 +1,67 @@
+"""Compiles every launch of a launcher for a GPU that is not there, and prints what came out.
+
+Run as `python compile_for.py <capability> <kernel>`, without TRITON_INTERPRET. The real launchers
+run on meta tensors, so the kernels are specialised exactly as on a card.
+"""
+
+import json
+import sys
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from sweeper.analyze.tensor_cores import ptx_uses_tensor_cores
+from sweeper.kernels import support
+
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "tf32": torch.float32, "fp32": torch.float32}
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def s4(dtype):
+    from sweeper.kernels.s4 import s4_forward
+
+    for b, length, d, n, r in [(32, 8192, 64, 256, 1)] + [(3, 301, 7, 34, 3)] * (dtype == torch.bfloat16):
+        parameters = meta(n // 2), meta(n // 2), meta(n, r), meta(n, d), meta(d, n), meta(d), meta()
+        s4_forward(meta(b, length, d, dtype=dtype), *parameters)
+
+
+def main(capability, name, dtypes):
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    support.INTERPRETED = True  # lets tensors that are not on a card through
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = run(self, *args, warmup=True, **kwargs)
+        compiled[label, kernel.hash] = kernel
+
+    JITFunction.run = compile_only
+    for label in dtypes:
+        torch.backends.cuda.matmul.allow_tf32 = label == "tf32"
+        globals()[name](DTYPES[label])
+    return compiled
+
+
+if __name__ == "__main__":
+    kernels = main(int(sys.argv[1]), sys.argv[2], sys.argv[3:])
+    facts = [
+        {
+            "dtype": dtype,
+            "name": k.name,
+            "mma": ptx_uses_tensor_cores(k.asm["ptx"]),
+            "shared": k.metadata.shared,
+        }
+        for (dtype, _), k in kernels.items()
+    ]
+    print(json.dumps(facts))

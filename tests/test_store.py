@@ -1,0 +1,67 @@
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from sweeper import load
+from sweeper.errors import Refused
+from sweeper.store import VERSION_KEY, Store
+
+
+def save(folder, run_id, **columns):
+    Store(folder).save(run_id, {"results": [{"run_id": run_id} | columns]})
+
+
+def test_rows_are_readable_before_and_after_a_merge(tmp_path):
+    save(tmp_path, "a", median_ms=1.5)
+    Store(tmp_path).merge()
+    save(tmp_path, "b", flops=2**70)
+    before = load(tmp_path)
+    Store(tmp_path).merge()
+    assert before.equals(load(tmp_path))
+    assert before.flops.isna().tolist() == [True, False] and before.flops[1] == 2.0**70
+
+
+def test_saving_a_run_again_replaces_it(tmp_path):
+    for value in (1.0, 2.0):
+        save(tmp_path, "a", median_ms=value)
+        Store(tmp_path).merge()
+    assert load(tmp_path).median_ms.tolist() == [2.0]
+
+
+@pytest.mark.parametrize(
+    ("values", "stored"),
+    [
+        ([1, None, 2], [1, None, 2]),
+        ([1, 0.5], [1.0, 0.5]),
+        ([True, 2], ["true", "2"]),
+        ([3, "auto", [1, 2]], ["3", "auto", "[1, 2]"]),
+        ([2**64], [str(2**64)]),
+    ],
+)
+def test_parameters_of_any_type_share_a_column(tmp_path, values, stored):
+    for index, value in enumerate(values):
+        save(tmp_path, str(index), **{"model.x": value})
+        Store(tmp_path).merge()
+    assert Store(tmp_path).table("results")["model.x"].to_pylist() == stored
+
+
+def test_a_damaged_table_is_named_and_left_alone(tmp_path):
+    (tmp_path / "results.parquet").write_bytes(b"PAR1 cut off")
+    save(tmp_path, "a")
+    with pytest.raises(Refused, match=r"results\.parquet is damaged"):
+        Store(tmp_path).merge()
+    assert (tmp_path / "results.parquet").read_bytes() == b"PAR1 cut off"
+    assert json.loads((tmp_path / "parts" / "a.json").read_text())["tables"]
+
+
+def test_a_newer_schema_is_refused(tmp_path):
+    pq.write_table(pa.table({"run_id": ["a"]}, metadata={VERSION_KEY: "99"}), tmp_path / "results.parquet")
+    with pytest.raises(Refused, match="schema 99"):
+        load(tmp_path)
+
+
+def test_a_folder_without_results_is_refused(tmp_path):
+    with pytest.raises(Refused, match="holds no sweep"):
+        load(tmp_path)

@@ -1,0 +1,3 @@
+_target_: user_models.softmax
+methods: [torch, mine]
+scale: 0.5

@@ -1,0 +1,2 @@
+_target_: no_such_module.build
+methods: [a]

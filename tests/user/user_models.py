@@ -1,0 +1,89 @@
+"""Models as a user would write them, good and bad."""
+
+import ctypes
+import os
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from sweeper import Skip, Workload
+
+
+def activations(case):
+    return torch.randn(case.batch_size, case.seq_len, case.d_model, dtype=case.dtype, device=case.device)
+
+
+def softmax(case, scale):
+    def mine(x):
+        weights = (x.float() * scale).exp()
+        return (weights / weights.sum(-1, keepdim=True)).to(x.dtype)
+
+    fn = {"torch": lambda x: (x * scale).softmax(-1), "mine": mine}[case.method]
+    return Workload(fn=fn, inputs=(activations(case),), reference=lambda x: (x.double() * scale).softmax(-1))
+
+
+def troubled(case, pid_file):
+    def hang(x):
+        if pid_file:
+            Path(pid_file).write_text(str(os.getpid()))
+        time.sleep(600)
+
+    def raises(x):
+        raise ValueError("no [bold]good[/bold]")
+
+    def skips(x):
+        raise Skip("not today")
+
+    fn = {
+        "good": lambda x: x.sin(),
+        "wrong": lambda x: x.cos(),
+        "bad_gradient": lambda x: x.sin().detach() + x - x.detach(),
+        "raises": raises,
+        "skips": skips,
+        "segfault": lambda x: ctypes.string_at(0),
+        "exits": lambda x: sys.exit(0),
+        "hard_exit": lambda x: os._exit(0),
+        "oom": lambda x: x.new_empty(2**50),
+        "hang": hang,
+        "last": lambda x: x.sin(),
+    }[case.method]
+    return Workload(fn=fn, inputs=(activations(case),), reference=lambda x: x.double().sin())
+
+
+def unreferenced(case):
+    fn = {"first": lambda x: x * 2, "same": lambda x: x + x, "differs": lambda x: x * 3}[case.method]
+    return Workload(fn=fn, inputs=(activations(case),))
+
+
+def sleeper(case):
+    def fn(x):
+        time.sleep(0.02)
+        return x + 1
+
+    return Workload(fn=fn, inputs=(activations(case),), metrics=lambda: {"naps": 1, "note": "short"})
+
+
+def awkward_for_graphs(case):
+    weight = torch.randn(case.d_model, dtype=case.dtype, device=case.device)
+    side = torch.cuda.Stream()
+
+    def other_stream(x):
+        with torch.cuda.stream(side):
+            y = x * 2
+        return y
+
+    def device_sync(x):
+        y = x * 2
+        torch.cuda.synchronize()
+        return y
+
+    fn = {
+        "item": lambda x: x * (2 + 0 * x.sum().item()),
+        "device_sync": device_sync,
+        "other_stream": other_stream,
+        "closure": lambda x: x * 2 + 0 * weight,
+        "plain": lambda x: x * 2,
+    }[case.method]
+    return Workload(fn=fn, inputs=(activations(case),))
