@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test lint setup
+.PHONY: sweep test lint calibrate setup
 
 sweep: setup
 	$(BIN)/python -m sweeper -m dtype=bf16,fp32 seq_len=512,2048
@@ -13,6 +13,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+calibrate: setup
+	$(BIN)/python tests/benchmarks/calibrate.py
 
 setup: .venv/.installed
 

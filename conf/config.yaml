@@ -36,7 +36,7 @@ profile:
   steps: 3
   trace: true
   modules: true
-  module_depth: 5
+  module_depth: 3
 
 # Filled by the command line: `model.*` keys that only some of the chosen models have.
 model_overrides: {}

@@ -72,7 +72,8 @@ def _sweep(argv: Sequence[str], console: Console) -> int:
 
 
 def _report(argv: Sequence[str], console: Console) -> int:
-    from sweeper.report.summary import read, summarize
+    from sweeper.analyze.results import Results
+    from sweeper.report.summary import summarize
 
     parser = _Parser(
         prog="python -m sweeper report", description="Redraw tables and plots from stored results."
@@ -81,6 +82,6 @@ def _report(argv: Sequence[str], console: Console) -> int:
     parser.add_argument("--out", help="where to write; by default into DIR, or for several a new folder")
     args = parser.parse_intermixed_args(argv)
     folders = [Path(folder).expanduser() for folder in args.folders]
-    results = read(folders)
+    results = Results(folders)
     summarize(results, folders[0] if len(folders) == 1 and not args.out else output_folder(args.out), console)
     return 0

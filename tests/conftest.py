@@ -2,6 +2,8 @@ import os
 from pathlib import Path
 
 import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and OpenMP spins while it waits
 import torch
 
 HAS_GPU = torch.cuda.is_available()

@@ -1,4 +1,5 @@
 # @package _global_
+# S4 DPLR at three paired shapes.
 hydra:
   sweeper:
     params:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from sweeper.measure.graphs import capture
 from sweeper.records import Row, digest
 
 METHOD_VERSION = 1
+BUSY_LIFETIME_S = 1800  # roofs measured on a busy host are too low to keep
 _TYPES = {
     "bf16": torch.bfloat16,
     "fp16": torch.float16,
@@ -33,12 +36,28 @@ def load(device: torch.device, description: Row, again: bool) -> Row:
     path = cache_dir() / f"ceilings-{digest([METHOD_VERSION, *(description[key] for key in keys)])}.json"
     with locked(path.with_suffix(".lock")):
         if not again:
-            with suppress(OSError, ValueError):  # a missing or damaged cache is simply measured again
-                return json.loads(path.read_text())
+            with suppress(
+                OSError, ValueError, KeyError
+            ):  # a missing or damaged cache is simply measured again
+                cached = json.loads(path.read_text())
+                if not cached["busy"] or time.time() - path.stat().st_mtime < BUSY_LIFETIME_S:
+                    return cached
+        start, others = time.monotonic(), _others_cpu_s()
         ceilings = _cuda(device) if device.type == "cuda" else _cpu(device, description["cache_bytes"])
         ceilings["peak_gb_per_s"] = max(ceilings["copy_gb_per_s"], ceilings["read_gb_per_s"])
+        capacity = (time.monotonic() - start) * (os.cpu_count() or 1)
+        ceilings["busy"] = device.type == "cpu" and _others_cpu_s() - others > 0.2 * capacity
         write_atomically(path, json.dumps(ceilings, indent=1).encode())
     return ceilings
+
+
+def _others_cpu_s() -> float:
+    """Processor time used so far by all other processes; 0 where the system does not say."""
+    try:
+        ticks = Path("/proc/stat").read_text().split()[1:4]
+    except OSError:
+        return 0.0
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK") - time.process_time()
 
 
 def _cuda(device: torch.device) -> Row:

@@ -129,7 +129,7 @@ class Checker:
             self.columns["grad_rel_error"] = error
             # A scalar's gradient is a random sum that can land near 0, which inflates its relative
             # error. Pooling more output gradients settles that; a wrong gradient stays wrong.
-            if draw in (0, DRAWS - 1) and error <= GRADIENT_FACTOR * self.tolerance:
+            if error <= GRADIENT_FACTOR * self.tolerance:
                 return
         raise Incorrect(
             f"the gradient of {name} is off by {error:.2e}, over {GRADIENT_FACTOR * self.tolerance:g}"

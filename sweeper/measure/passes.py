@@ -19,11 +19,13 @@ import numpy as np
 import torch
 
 from sweeper.analyze import kernels
+from sweeper.analyze.modules import module_table
 from sweeper.analyze.ops import op_table
 from sweeper.errors import one_line
 from sweeper.measure import compiling, cost, device, memory, profile, sampling, timers
 from sweeper.measure.check import Checker
 from sweeper.measure.error import Incorrect
+from sweeper.measure.marks import marking
 from sweeper.measure.step import Step
 from sweeper.plan.job import Job
 from sweeper.records import SHAPE_KEYS, Row
@@ -48,6 +50,7 @@ class Passes:
     ) -> None:
         self.send, self.job, self.factory = send, job, factory
         self.method, self.oracle, self.stem = method, oracle, stem
+        self.started = time.monotonic()
         self.device = device.select(job.device)
         self.on_cuda = self.device.type == "cuda"
         self.built_bytes = 0
@@ -60,13 +63,17 @@ class Passes:
     def warn(self, text: str, phase: str | None = None, timer: str | None = None) -> None:
         self.send({"kind": "warning", "phase": phase, "timer": timer, "text": text})
 
+    def stage(self, text: str) -> None:
+        print(f"[{time.monotonic() - self.started:7.2f} s] {text}")
+        self.send({"kind": "stage", "text": text})
+
     def table(self, name: str, rows: list[Row], phase: str) -> None:
         self.send({"kind": "table", "phase": phase, "name": name, "rows": rows})
 
     @contextmanager
     def required(self, stage: str, phase: str | None = None, timer: str | None = None) -> Iterator[None]:
         """A failure here becomes the status of the rows concerned."""
-        self.send({"kind": "stage", "text": stage})
+        self.stage(stage)
         try:
             yield
         except Exception as error:
@@ -75,7 +82,7 @@ class Passes:
     @contextmanager
     def optional(self, stage: str, phase: str) -> Iterator[None]:
         """A failure here leaves nulls and a warning, and the timings stand."""
-        self.send({"kind": "stage", "text": f"{stage} ({phase})"})
+        self.stage(f"{stage} ({phase})")
         try:
             yield
         except Exception as error:
@@ -160,14 +167,14 @@ class Passes:
     def _first_method(self, phase: str) -> Step | None:
         if self.oracle is None:
             return None
-        self.send({"kind": "stage", "text": f"running {self.oracle} for the check of {phase}"})
+        self.stage(f"running {self.oracle} for the check of {phase}")
         try:
             return Step.of(self._build(self.oracle), phase, compile=False)
         except Exception as error:
             self.warn(f"not checked, because {self.oracle} failed: {failure(error)['error']}", phase)
             return None
         finally:
-            self.send({"kind": "stage", "text": f"checking {phase}"})
+            self.stage(f"checking {phase}")
 
     def _time(self, step: Step, phase: str, name: str) -> None:
         with self.required(f"timing {phase} with {name}", phase, name):
@@ -188,6 +195,9 @@ class Passes:
             step.enter()
             with self.optional("profile", phase):
                 self._profile(step, phase)
+            if self.job.profile.modules:
+                with self.optional("module times", phase):
+                    self._modules(step, phase, fused)
         # Counting comes last: under a dispatch mode, compiled functions fall back to eager.
         for phase, step in steps.items():
             step = step.eager()
@@ -209,6 +219,15 @@ class Passes:
         self.table("kernels", table, phase)
         self.update(kernels.totals(table), phase)
         Path(f"{self.stem}.{phase}.profile.txt").write_text(kernels.as_text(table) + "\n")
+
+    def _modules(self, step: Step, phase: str, fused: bool) -> None:
+        if step.module is None:
+            return
+        if fused:
+            raise Skip("torch.compile fuses across modules")
+        with marking(step.module, self.job.profile.module_depth) as marks:
+            trace = profile.record(marks.whole(step), self.device, self._profile_steps(phase))
+        self.table("modules", module_table(trace, marks.tree(), self.on_cuda), phase)
 
     def _count(self, workload: Workload, step: Step, phase: str, fused: bool) -> None:
         costs = {"forward": workload.cost} if isinstance(workload.cost, Cost) else workload.cost or {}

@@ -85,6 +85,9 @@ class _Planner:
         methods = {method for job in jobs for method in job.known_methods}
         for method in {method for job in jobs for method in job.methods} - methods:
             raise unknown("method", method, methods | {"all"})
+        # Hydra first composes with the default of every swept group, which may lack a key that the jobs have.
+        swept = tuple(f"{s.key}." for s in groups if len(s.values) > 1)
+        settings = [replace(s, prefix=s.prefix or "++") if s.key.startswith(swept) else s for s in settings]
         words = [s.text() for s in settings if s.key not in ("out", "hydra.sweeper.params")]
         out = outs.pop()
         return Grid(jobs, [*self.search, *words, "++hydra.sweeper.params=null"], out and str(out))

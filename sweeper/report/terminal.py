@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from sweeper.analyze.points import Contest, contests, grouped, swept_keys
+from sweeper.analyze.results import Results
 from sweeper.records import Row
+from sweeper.report.details import show_modules, titled
 from sweeper.report.text import figure, method_label, point_label, printable, si
 from sweeper.workload import ARITHMETIC
 
@@ -19,7 +20,8 @@ _HEADS = ("method", "ms", "±", "vs best", "tokens/s", "TFLOP/s", "of roof", "bo
 _WHEN_NARROW = ("TFLOP/s", "MiB", "±")
 
 
-def show(rows: Sequence[Row], console: Console) -> None:
+def show(results: Results, console: Console) -> None:
+    rows = results.rows
     for (device,), on_device in grouped(rows, ["device_name"]).items():
         console.print(f"\n{printable(device)}: {ceilings_line(on_device[-1])}")
         keys = [key for key in swept_keys(on_device) if key != "compile"]
@@ -30,6 +32,7 @@ def show(rows: Sequence[Row], console: Console) -> None:
             console.print(_table(points[:MOST_POINTS], keys, timer, console.width))
             if len(points) > MOST_POINTS:
                 console.print(f"  and {len(points) - MOST_POINTS} more points")
+    show_modules(results, console)
     _notes(rows, console)
 
 
@@ -46,7 +49,7 @@ def ceilings_line(row: Row) -> str:
 
 def _table(points: list[Contest], keys: list[str], timer: str, width: int) -> Table:
     heads = [head for head in _HEADS if width >= 120 or head not in _WHEN_NARROW]
-    table = Table(title=f"\ntimer={timer}", title_justify="left", box=box.HORIZONTALS, padding=(0, 0, 0, 1))
+    table = titled(f"timer={timer}")
     table.add_column("point", overflow="fold")
     for head in heads:
         table.add_column(head, justify="left" if head in ("method", "bound") else "right", no_wrap=True)

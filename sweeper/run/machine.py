@@ -23,6 +23,8 @@ def machine(device: str, remeasure_ceilings: bool) -> tuple[Row, str | None]:
         raise Refused(f"cannot open device={device}: {failure and failure.reason}")
     row = {key: value for part in values for key, value in part.items()}
     warning = f"no ceilings: {failure.reason}" if failure else None
+    if row.pop("busy", False):
+        warning = "the roofs were measured on a busy host and may be low: run again with ceilings=measure"
     return row | datasheet(row["device_name"]) | {"git_commit": _commit()}, warning
 
 

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import hydra
 from rich.console import Console
 
+from sweeper.analyze.results import Results
 from sweeper.files import output_folder
 from sweeper.plan.grid import Grid, plan
 from sweeper.plan.overrides import literal
@@ -33,7 +34,8 @@ def run(words: Sequence[str], config_dirs: Sequence[Path], console: Console) -> 
             f"Resuming: {kept} of {len(wanted)} rows are already in {out} and are kept as they are."
         )
     interrupted = False
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     try:
         with showing_progress(out, len(missing), console):
             if missing:
@@ -47,9 +49,9 @@ def run(words: Sequence[str], config_dirs: Sequence[Path], console: Console) -> 
         console.print(f"Interrupted. Finished rows are in {out}; add out={out} to resume.")
         return 130
 
-    from sweeper.report.summary import read, summarize  # pandas and matplotlib are slow to import
+    from sweeper.report.summary import summarize  # pandas and matplotlib are slow to import
 
-    summarize(read([out]), out, console)
+    summarize(Results([out]), out, console)
     latest = task.latest_statuses(stored.store)
     statuses = {latest.get(request) for request in wanted}
     return 0 if "ok" in statuses and statuses <= {"ok", "skipped"} else 1

@@ -37,6 +37,30 @@ def s4(dtype):
         s4_forward(meta(b, length, d, dtype=dtype), *parameters)
 
 
+def remixed(dtype):
+    from sweeper.kernels.remixed import remixed_product
+
+    for b, length, m, o, k, rank in [(16, 2048, 768, 3072, 8, 16), (2, 150, 14, 20, 3, 0)]:
+        gate = (meta(b, length, rank), meta(rank, o)) if rank else (None, None)
+        h, alpha = meta(b, length, m, dtype=dtype), meta(b, -(-length // 64), k)
+        remixed_product(h, alpha, meta(k, o, m), *gate, meta(o), 64)
+
+
+def sampling(dtype):
+    from sweeper.kernels.sampling import launch
+
+    if triton.runtime.driver.active.get_current_target().arch < 90:
+        launch._card = lambda device: (108, False)
+    seed = meta(1, dtype=torch.int64)
+    for v, d, h, key in [(151936, 4096, 1, seed), (151936, 4096, 256, seed), (1001, 37, 5, None)]:
+        weight, hidden = meta(v, d, dtype=dtype), meta(h, d, dtype=dtype)
+        for tiling in launch.candidates(weight, hidden, launch.TUNED)[
+            : None if dtype == torch.bfloat16 else 1
+        ]:
+            if not (tiling.warp_specialize and tiling.block_h == 128):  # only some Triton releases build it
+                launch._launch(weight, hidden, meta(1), key, 1, key is None, tiling)
+
+
 def main(capability, name, dtypes):
     triton.runtime.driver.set_active(AbsentDriver(capability))
     support.INTERPRETED = True  # lets tensors that are not on a card through

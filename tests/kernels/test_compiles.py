@@ -9,7 +9,11 @@ import pytest
 from helpers import environment
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
-WITH_PRODUCTS = {"s4": {"s4_states", "s4_scan", "s4_outputs"}}
+WITH_PRODUCTS = {
+    "s4": {"s4_states", "s4_scan", "s4_outputs"},
+    "remixed": {"remix"},
+    "sampling": {"sample_tiles"},
+}
 
 
 @pytest.mark.parametrize("name", WITH_PRODUCTS)
@@ -21,5 +25,9 @@ def test_compiles_with_tensor_cores_only_where_allowed(name, capability, dtypes)
     kernels = json.loads(done.stdout.splitlines()[-1])
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
     for dtype in dtypes:
-        with_mma = {kernel["name"] for kernel in kernels if kernel["dtype"] == dtype and kernel["mma"]}
+        with_mma = {
+            kernel["name"].removesuffix("_specialized")
+            for kernel in kernels
+            if kernel["dtype"] == dtype and kernel["mma"]
+        }
         assert with_mma == (set() if dtype == "fp32" else WITH_PRODUCTS[name])

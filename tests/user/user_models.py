@@ -87,3 +87,13 @@ def awkward_for_graphs(case):
         "plain": lambda x: x * 2,
     }[case.method]
     return Workload(fn=fn, inputs=(activations(case),))
+
+
+def breaks(case):
+    def fn(x):
+        y = x.sin()
+        if case.method == "broken":
+            torch._dynamo.graph_break()
+        return y * 2
+
+    return Workload(fn=fn, inputs=(activations(case),), reference=lambda x: x.double().sin() * 2)

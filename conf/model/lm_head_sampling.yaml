@@ -1,0 +1,18 @@
+_target_: sweeper.models.sampling.workload.build
+methods: [multinomial, gumbel, triton]
+vocab_size: 4096
+temperature: 1.0
+num_samples: 1
+greedy: false
+return_logits: false
+seed: null  # of the draws; the weights follow the top-level seed
+# The Triton kernel's tiling. Those left null are tuned, and stored as metric.<name>.
+block_v: null
+block_h: null
+block_d: null
+num_warps: null
+num_stages: null
+warp_specialize: null
+_sweeper_:
+  validate: sweeper.models.sampling.workload.validate
+  ignores: [seq_len]

@@ -1,0 +1,158 @@
+"""Choosing a tiling and launching the sampler."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from sweeper.kernels.sampling.specialized import sample_tiles_specialized
+from sweeper.kernels.sampling.stages import sample_pick, sample_tiles
+from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision, on_device
+from sweeper.kernels.tuning import Unsupported, fastest
+from sweeper.workload import declare
+
+
+class Tiling(NamedTuple):
+    """None leaves a value to the tuner."""
+
+    block_v: Any = None
+    block_h: Any = None
+    block_d: Any = None
+    num_warps: Any = None
+    num_stages: Any = None
+    warp_specialize: Any = None
+
+
+TUNED = Tiling()
+
+
+@cache
+def _card(device: torch.device) -> tuple[int, bool]:
+    """Its multiprocessors, and whether it has TMA."""
+    if device.type != "cuda":
+        return 3, True
+    card = torch.cuda.get_device_properties(device)
+    return card.multi_processor_count, card.major >= 9
+
+
+def _uses_tma(weight: Tensor, hidden: Tensor) -> bool:
+    aligned = weight.shape[1] * weight.element_size(), weight.data_ptr(), hidden.data_ptr()
+    return _card(weight.device)[1] and all(value % 16 == 0 for value in aligned)
+
+
+def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
+    rows, depth = len(hidden), 128 // weight.element_size()  # 128 bytes: one row of the swizzle
+    if arithmetic(weight.dtype) == "fp32":
+        options = [
+            Tiling(64, block(rows, 64), 32, 4, 3, False),
+            Tiling(128, block(rows, 32), 32, 8, 3, False),
+        ]
+    else:
+        wide = block(rows, 128)
+        options = [
+            Tiling(128, wide, depth, 4 if wide <= 64 else 8, 4, False),
+            Tiling(128, wide, 2 * depth, 8, 4 if wide <= 64 else 3, False),
+            Tiling(128, wide, depth, 8, 6, False),
+        ]
+        options += [Tiling(128, 256, depth, 8, 3, False)] * (rows > 128)
+    specialized = [Tiling(128, tall, depth, 4, 4, True) for tall in (64, 128)]
+    if fixed.warp_specialize:
+        if not _uses_tma(weight, hidden) or arithmetic(weight.dtype) == "fp32":
+            raise Unsupported("warp specialisation needs Hopper's Tensor Cores and rows aligned to 16 bytes")
+        options = specialized
+    elif fixed == TUNED and rows > 32 and weight.element_size() == 2 and _uses_tma(weight, hidden):
+        options += specialized
+    chosen = {name: value for name, value in fixed._asdict().items() if value is not None}
+    return list(dict.fromkeys(option._replace(**chosen) for option in options))
+
+
+def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
+    """The fastest tiling for these shapes that agrees with `fixed`. Tuned on first use."""
+
+    def run(tiling: Tiling) -> Callable[[], Tensor]:
+        # Its own key, so that tuning does not advance the caller's random stream.
+        one, key = weight.new_ones(1, dtype=torch.float32), weight.new_zeros(1, dtype=torch.int64)
+        scores = _launch(weight, hidden, one, key, 1, False, tiling)[2]
+        return lambda: scores.logsumexp(1)
+
+    problem = (
+        *weight.shape,
+        block(len(hidden), 512),
+        arithmetic(weight.dtype),
+        _uses_tma(weight, hidden),
+        fixed,
+    )
+    with on_device(weight, hidden):
+        return fastest(sample_tiles, problem, lambda: candidates(weight, hidden, fixed), run)
+
+
+def fused_sample(
+    weight: Tensor,
+    hidden: Tensor,
+    temperature: Tensor,
+    key: Tensor | None,
+    num_samples: int = 1,
+    return_logits: bool = False,
+    fixed: Tiling = TUNED,
+) -> tuple[Tensor, Tensor | None]:
+    """Tokens [H, num_samples] from weight [V, D] and hidden [H, D], and fp32 logits [H, V] if asked for.
+
+    `key` is one int64 on the device that selects the random stream; None is greedy. It and the
+    temperature are tensors so that a CUDA graph does not freeze them.
+    """
+    if (
+        weight.dim() != 2
+        or hidden.dim() != 2
+        or weight.shape[1] != hidden.shape[1]
+        or weight.dtype != hidden.dtype
+    ):
+        raise ValueError(f"expected [V, D] and [H, D] of one dtype, got {weight.shape} and {hidden.shape}")
+    weight, hidden = weight.contiguous(), hidden.contiguous()
+    with on_device(weight, hidden, temperature, *([] if key is None else [key])):
+        tiling = tiling_for(weight, hidden, fixed)
+        return _launch(weight, hidden, temperature, key, num_samples, return_logits, tiling)[:2]
+
+
+def _launch(
+    weight: Tensor,
+    hidden: Tensor,
+    temperature: Tensor,
+    key: Tensor | None,
+    samples: int,
+    return_logits: bool,
+    tiling: Tiling,
+) -> tuple[Tensor, Tensor | None, Tensor]:
+    (V, D), rows, greedy = weight.shape, len(hidden), key is None
+    BV, BH, BD, warps, stages, specialize = tiling
+    tiles, tma = cdiv(V, BV), _uses_tma(weight, hidden)
+    scores = weight.new_empty(rows, tiles, dtype=torch.float32)
+    winners = weight.new_empty(rows, 1 if greedy else samples, tiles, dtype=torch.int32)
+    tokens = weight.new_empty(rows, samples, dtype=torch.int64)
+    logits = weight.new_empty(rows, V, dtype=torch.float32) if return_logits else None
+    operands: Any = weight, hidden
+    if tma:
+        operands = (
+            TensorDescriptor.from_tensor(weight, [BV, BD]),
+            TensorDescriptor.from_tensor(hidden, [BH, BD]),
+        )
+    flops = {"fp32": rows * V * (2 if greedy else 6 + samples)}
+    flops[arithmetic(weight.dtype)] = flops.get(arithmetic(weight.dtype), 0) + 2 * rows * V * D
+    kernel, more = (sample_tiles_specialized, {}) if specialize else (sample_tiles, {"TMA": tma})
+    with declare("sample_tiles", flops, (weight, hidden, temperature, key), (scores, winners, logits)):
+        kernel[(min(_card(weight.device)[0], tiles * cdiv(rows, BH)),)](
+            *operands, temperature, key, scores, winners, logits, rows, samples,
+            V, D, dot_precision(weight.dtype), BV, BH, BD, num_warps=warps, num_stages=stages, **more,
+        )  # fmt: skip
+    size = scores.nbytes + 12 * tokens.numel()
+    with declare(
+        "sample_pick", {"fp32": 4 * tokens.numel() * tiles}, (scores, winners, key), (tokens,), size
+    ):
+        sample_pick[(tokens.numel(),)](
+            scores, winners, key, tokens, samples, tiles, block(tiles, 2048), num_warps=8
+        )
+    return tokens, logits, scores

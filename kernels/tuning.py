@@ -1,0 +1,75 @@
+"""Picks the fastest of a few launch configurations, once for each problem and card.
+
+`triton.autotune` tunes one launch. Here the tile size also sets buffer sizes and a second launch.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import triton
+from torch import Tensor
+from triton.runtime.cache import get_cache_manager
+from triton.runtime.errors import OutOfResources
+from triton.testing import do_bench
+
+from sweeper.kernels.support import INTERPRETED
+from sweeper.workload import Skip
+
+T = TypeVar("T")
+_chosen: dict[Hashable, Any] = {}
+
+
+class Unsupported(Skip, ValueError):
+    """These launch settings cannot run here. In a sweep, the row is skipped."""
+
+
+def fastest(
+    kernel: Any,
+    problem: Hashable,
+    candidates: Callable[[], Sequence[T]],
+    run: Callable[[T], Callable[[], Tensor]],
+) -> T:
+    """`run` launches a candidate and returns a function giving a result on which all must agree."""
+    if INTERPRETED:
+        return candidates()[0]
+    key = kernel.__name__, problem, torch.cuda.current_device()
+    if key not in _chosen:
+        options = candidates()
+        # Kept on disk, so that every process of a sweep runs the same configuration.
+        name = repr((kernel.cache_key, problem, options, torch.cuda.get_device_name(), triton.__version__))
+        cache = get_cache_manager(hashlib.sha256(name.encode()).hexdigest())
+        if path := cache.get_file("choice.json"):
+            index = json.loads(Path(path).read_text())
+        elif torch.cuda.is_current_stream_capturing():
+            return options[0]
+        else:
+            index = _race(options, run)
+            cache.put(json.dumps(index), "choice.json", binary=False)
+        _chosen[key] = options[index]
+    return _chosen[key]
+
+
+def _race(options: Sequence[T], run: Callable[[T], Callable[[], Tensor]]) -> int:
+    times, first, reason = {}, None, ""
+    for index, option in enumerate(options):
+        try:
+            result = run(option)()
+        except (OutOfResources, RuntimeError) as error:
+            # Which tiles a compiler pass can handle differs between Triton releases.
+            if not isinstance(error, OutOfResources) and "PassManager" not in str(error):
+                raise
+            reason = f"{option}: {str(error).splitlines()[0]}"
+            continue
+        first = result if first is None else first
+        if torch.allclose(result, first, rtol=1e-3, atol=1e-3, equal_nan=True):
+            times[index] = do_bench(partial(run, option), warmup=10, rep=40, return_mode="median")
+    if not times:
+        raise Unsupported(f"Triton cannot build {reason}")
+    return min(times, key=times.__getitem__)

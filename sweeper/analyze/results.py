@@ -1,0 +1,39 @@
+"""The stored tables of one or more sweeps, read for showing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import pyarrow as pa
+
+from sweeper.analyze.points import collapse
+from sweeper.records import Row
+from sweeper.store import Store
+
+
+class Results:
+    """`rows` has one row per point. The detail tables stay in Arrow until a row's share is asked for."""
+
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self.folders = list(folders)
+        self.runs: list[Row] = []
+        for folder in folders:
+            table = Store(folder).table("results").drop_columns(["samples_ms"])
+            self.runs += [row | {"folder": str(folder)} for row in table.to_pylist()]
+        self.rows = collapse(self.runs)
+        self._details: dict[tuple[str, str], tuple[pa.Table, dict[tuple[str, str], list[int]]]] = {}
+
+    def details(self, name: str, row: Row) -> list[Row]:
+        """The rows of another table that belong to this result."""
+        if (row["folder"], name) not in self._details:
+            table = Store(row["folder"]).table(name)
+            numbered = table.select(["run_id", "case_id"]).append_column(
+                "at", pa.array(range(len(table)), pa.int64())
+            )
+            groups = numbered.group_by(["run_id", "case_id"], use_threads=False).aggregate([("at", "list")])
+            index = {(g["run_id"], g["case_id"]): g["at_list"] for g in groups.to_pylist()}
+            self._details[row["folder"], name] = table, index
+        table, index = self._details[row["folder"], name]
+        places = index.get((row["run_id"], row["case_id"]))
+        return table.take(places).to_pylist() if places else []

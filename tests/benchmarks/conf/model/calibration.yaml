@@ -1,0 +1,2 @@
+_target_: calibrate.build
+methods: [elementwise, copy, product]

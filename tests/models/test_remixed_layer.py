@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+import torch
+from helpers import DEVICE, KERNEL_DTYPES, TOLERANCE, error, use_dtype
+
+from sweeper.models.remixed import RemixedLinear
+
+METHODS = ["materialized", "all_templates", pytest.param("triton", marks=pytest.mark.triton)]
+GOLDEN_NAMES = {
+    "basis.weight": "W_basis",
+    "ln_basis.weight": "ln_gamma",
+    "ln_basis.bias": "ln_beta",
+    "template_route": "W_route",
+    "template_bank": "templates",
+    "output_gate_coeffs.weight": "W_gate",
+    "output_gate_coeffs.bias": "b_gate",
+    "output_gate_basis": "G",
+    "output_gate_scale": "gate_scale",
+    "bias": "bias",
+}
+
+
+def random_layer(*sizes, **options):
+    layer = RemixedLinear(*sizes, **options).to(DEVICE)
+    layer.randomize()
+    return layer
+
+
+@pytest.mark.parametrize("method", [*METHODS, "reference"])
+def test_golden(golden, method):
+    data = {
+        key: torch.tensor(value).to(DEVICE) for key, value in np.load(golden / "remixed_linear.npz").items()
+    }
+    layer = RemixedLinear(12, 20, 14, 10, method=method).to(DEVICE)
+    layer.load_state_dict({ours: data[theirs] for ours, theirs in GOLDEN_NAMES.items()})
+    call = layer.reference if method == "reference" else layer
+    assert error(call(data["x"].float(), data["context"].float()), data["y"]) < 1e-6
+    assert error(call(data["x"].float()), data["y_no_context"]) < 1e-6
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize(
+    ("length", "sizes", "options"),
+    [
+        (1, (3, 1, 5, 2), {"templates": 1}),
+        (131, (20, 150, 37, 9), {}),
+        (211, (8, 24, 16, 8), {"chunk_size": 100, "templates": 3, "gate_rank": 20}),
+        (23, (8, 24, 16, 8), {"chunk_size": 5}),
+        pytest.param(2049, (768, 3072, 768, 768), {}, marks=pytest.mark.gpu),
+    ],
+)
+@torch.no_grad()
+def test_awkward_sizes(method, dtype, length, sizes, options):
+    layer = random_layer(*sizes, **options)
+    x, context = (
+        torch.randn(length, 3, n, device=DEVICE).to(use_dtype(dtype)).transpose(0, 1) for n in sizes[::3]
+    )
+    y = layer(x, context, method)
+    assert y.dtype == x.dtype and error(y, layer.reference(x, context)) < TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_gradients(method):
+    layer = random_layer(7, 19, 11, 5)
+    x, context = (torch.randn(2, 70, n, device=DEVICE, requires_grad=True) for n in (7, 5))
+    leaves, grad = [x, context, *layer.parameters()], torch.randn(2, 70, 19, device=DEVICE)
+    outputs = layer(x, context, method), layer.reference(x, context)
+    for got, wanted in zip(*(torch.autograd.grad(y, leaves, grad.to(y)) for y in outputs), strict=True):
+        assert error(got, wanted) < 3e-4
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_triton_never_holds_the_mixed_weights():
+    layer, x = (
+        random_layer(768, 3072, 768, 768),
+        torch.randn(4, 2048, 768, device="cuda", dtype=torch.bfloat16),
+    )
+    layer(x, x, "triton")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    layer(x, x, "triton")
+    assert torch.cuda.max_memory_allocated() - before < 128 * 3072 * 768 * 2 / 3

@@ -1,0 +1,2 @@
+_target_: user_models.breaks
+methods: [whole, broken]
