@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test lint calibrate setup
+.PHONY: sweep test lint calibrate counters setup
 
 sweep: setup
 	$(BIN)/python -m sweeper -m dtype=bf16,fp32 seq_len=512,2048
@@ -16,6 +16,9 @@ lint: setup
 
 calibrate: setup
 	$(BIN)/python tests/benchmarks/calibrate.py
+
+counters: setup
+	$(BIN)/python tests/benchmarks/counters.py bytes classes
 
 setup: .venv/.installed
 

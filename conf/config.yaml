@@ -37,6 +37,19 @@ profile:
   trace: true
   modules: true
   module_depth: 3
+  targets: true  # operators joined to their kernels, and ranked kernel targets
+  tensor_cores: true
+  host: true  # host time, idle gaps, synchronisations and allocations
+  stacks: false  # Python stacks in the trace, and host time by source line
+  card_state: true  # clocks, throttling and other processes, read after each timing
+  telemetry: false  # SM, Tensor Core and DRAM activity, power and energy
+  telemetry_s: 0.5
+  dcgm_fields: [1002, 1004, 1005]
+  ncu: false
+  scopes: false  # time inside Triton kernels, with Proton
+  scope_warps: [0]
+  scope_buffer_bytes: 16384  # for each program
+  ttgir_dir: null  # overridden TTGIR, for the scopes pass
 
 # Filled by the command line: `model.*` keys that only some of the chosen models have.
 model_overrides: {}

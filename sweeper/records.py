@@ -26,7 +26,8 @@ def _per_type(pattern: str) -> str:
 
 _JOIN = ("str", "run_id case_id")
 
-# Results also get a `model.<name>` column per parameter and a `metric.<name>` column per metric.
+# Results also get a `model.<name>` column per parameter and a `metric.<name>` column per metric,
+# and a `dcgm.<field>` column per extra DCGM field.
 TABLES: dict[str, dict[str, str]] = {
     "results": _columns(
         _JOIN,
@@ -50,6 +51,11 @@ TABLES: dict[str, dict[str, str]] = {
         ("str", "checked"),
         ("float", "rel_error grad_rel_error tolerance"),
         ("float", "peak_allocated_mib peak_reserved_mib launches kernel_ms tensor_core_pct compile_s"),
+        ("float", "host_ms idle_ms longest_gap_ms host_syncs allocated_bytes freed_bytes cost_coverage_pct"),
+        ("float", "sm_active_pct tensor_active_pct dram_active_pct power_w energy_per_token_j"),
+        ("float", "sm_clock_mhz memory_clock_mhz ncu_dram_bytes ncu_tensor_core_pct"),
+        ("str", "activity_source throttle_reasons"),
+        ("bool", "throttled shared_device"),
         ("int", "graph_breaks"),
         ("str", "graph_break_reasons"),
         ("str", "device device_name device_uuid"),
@@ -67,12 +73,34 @@ TABLES: dict[str, dict[str, str]] = {
         ("str", "name kind"),
         ("float", "calls time_ms share_pct"),
         ("str", "tensor_core tensor_core_basis"),
+        ("float", "ncu_dram_bytes ncu_tensor_instructions"),
     ),
     "ops": _columns(
         _JOIN,
-        ("str", "op shapes"),
+        ("str", "op shapes module direction"),
         ("int", "calls"),
-        ("float", f"flops {_per_type('flops_{}')} bytes"),
+        ("float", f"flops {_per_type('flops_{}')} bytes time_ms floor_ms recoverable_ms"),
+        ("str", "bound"),
+        ("strs", "kernels"),
+        ("floats", "kernel_ms"),
+        ("float", "launches ncu_dram_bytes ncu_tensor_instructions"),
+    ),
+    "targets": _columns(
+        _JOIN,
+        ("str", "timer"),
+        ("int", "rank"),
+        ("str", "kind name detail modules direction"),
+        ("int", "calls"),
+        ("float", "time_ms floor_ms bytes_saved launches_saved recoverable_ms recoverable_pct speedup"),
+    ),
+    "lines": _columns(
+        _JOIN, ("str", "file"), ("int", "line"), ("str", "source"), ("float", "host_ms share_pct")
+    ),
+    "scopes": _columns(
+        _JOIN,
+        ("str", "kernel scope"),
+        ("int", "warp programs"),
+        ("float", "calls mean_cycles cycles share_pct"),
     ),
     "modules": _columns(
         _JOIN,

@@ -28,6 +28,7 @@ _TYPES = {
     "int": pa.int64(),
     "float": pa.float64(),
     "bool": pa.bool_(),
+    "strs": pa.list_(pa.string()),
     "floats": pa.list_(pa.float64()),
 }
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sweeper.kernels.s4.operators import Operators
 from sweeper.kernels.s4.scan import scan
+from sweeper.kernels.scopes import enter_scope, exit_scope
 from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision, on_device
 from sweeper.workload import declare
 
@@ -41,6 +42,7 @@ def s4_states(
     n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
     start, size, _ = _chunk_rows(m, rows, length, D, Q)
     total = tl.zeros((BM, BN), tl.float32)
+    enter_scope("product")
     for first in range(0, Q * D, BK):
         k = first + tl.arange(0, BK)
         x = tl.load(u + start[:, None] + k[None, :], k[None, :] < size[:, None], 0.0)
@@ -48,7 +50,10 @@ def s4_states(
             to_state + n[None, :] * (Q * D) + k[:, None], (n < N)[None, :] & (k < Q * D)[:, None], 0.0
         )
         total = tl.dot(x, w, total, input_precision=PRECISION)
+    exit_scope("product")
+    enter_scope("store")
     tl.store(states + m.to(tl.int64)[:, None] * N + n[None, :], total, (m < rows)[:, None] & (n < N)[None, :])
+    exit_scope("store")
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -76,22 +81,28 @@ def s4_outputs(
     inside = (n < Q * D)[None, :]
     total = tl.zeros((BM, BN), tl.float32)
 
+    enter_scope("from_state")
     before = states + (m.to(tl.int64) - 1) * N
     for first in range(0, N, BK):
         k = first + tl.arange(0, BK)
         h = tl.load(before[:, None] + k[None, :], ((m < rows) & (j > 0))[:, None] & (k < N)[None, :], 0.0)
         c = tl.load(from_state + n[None, :] * N + k[:, None], inside & (k < N)[:, None], 0.0)
         total = tl.dot(h.to(c.dtype), c, total, input_precision=PRECISION)
+    exit_scope("from_state")
 
     # The Toeplitz matrix is never built: output step q reads the reversed taps from Q − 1 − q on.
     # The loop ends with the tile's last step, as later inputs cannot reach it.
+    enter_scope("within_chunk")
     window = taps + n % D * (2 * Q * D) + (Q - 1 - n // D) * D
     for first in range(0, tl.minimum(tl.cdiv((tile + 1) * BN, D), Q) * D, BK):
         k = first + tl.arange(0, BK)
         x = tl.load(u + start[:, None] + k[None, :], k[None, :] < size[:, None], 0.0)
         t = tl.load(window[None, :] + k[:, None], inside & (k < Q * D)[:, None], 0.0)
         total = tl.dot(x, t, total, input_precision=PRECISION)
+    exit_scope("within_chunk")
+    enter_scope("store")
     tl.store(y + start[:, None] + n[None, :], total, n[None, :] < size[:, None])
+    exit_scope("store")
 
 
 def _tiling(rows: int, columns: int, kind: str) -> dict[str, int]:

@@ -70,8 +70,9 @@ def s4_discretize(
     C: tl.tensor,
     log_dt: tl.tensor,
     A_bar: tl.tensor,
-    B_bar_T: tl.tensor,
+    B_bar: tl.tensor,
     C_copy: tl.tensor,
+    PITCH: tl.constexpr,
     N: tl.constexpr,
     D: tl.constexpr,
     RANK: tl.constexpr,
@@ -118,7 +119,7 @@ def s4_discretize(
                     ok[:, None] & (column < N)[None, :],
                 )
                 at = (column - N)[None, :] * N + n[:, None]
-                tl.store(B_bar_T + at, dt * M, mask)
+                tl.store(B_bar + n[:, None] * PITCH + (column - N)[None, :], dt * M, mask)
                 tl.store(C_copy + at, tl.load(C + at, mask), mask)
         if sweep == 0:
             projected = _times(_invert(small, RANK), projected)
@@ -132,18 +133,18 @@ def discretize(
     C: Tensor,
     log_dt: Tensor,
     ternary: bool,
-    rows: Tensor,
+    inward: Tensor,
+    outward: Tensor,
 ) -> Tensor:
-    """Returns Ā, and writes B̄ᵀ and C into the first d rows of `rows[0]` and `rows[1]`."""
+    """Returns Ā, and writes B̄ into `inward` and C into `outward`, where the doubling starts from them."""
     (N, rank), d = P.shape, B.shape[1]
     A = torch.empty(N, N, dtype=torch.float32, device=P.device)
-    inward, outward = rows[0, :d], rows[1, :d]
     ranks = block(rank, 1 << 30, least=1) if rank <= 2 else block(rank, 1 << 30)
     programs = cdiv(N + d, 16)
     flops = {"fp32": (4 * rank + 4) * N * (N + d) + programs * 2 * rank * rank * (N + rank)}
     with declare("s4_discretize", flops, (log_alpha, omega, P, B, C, log_dt), (A, inward, outward)):
         s4_discretize[(programs,)](
-            log_alpha, omega, P, B, C, log_dt, A, inward, outward,
+            log_alpha, omega, P, B, C, log_dt, A, inward, outward, inward.stride(0),
             N, d, rank, ternary, BR=ranks, BN=block(N, 256 if ranks <= 2 else 32), BC=16,
             num_warps=8, num_stages=1,
         )  # fmt: skip

@@ -32,25 +32,27 @@ def chunk_length(d: int) -> int:
     return 64 if d <= 16 else 32 if d <= 32 else 16 if d <= 128 else 8
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def s4_double(
     power: tl.tensor,
     squared: tl.tensor,
     inward: tl.tensor,
     outward: tl.tensor,
     count: tl.tensor,
+    WIDTH: tl.constexpr,
     N: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """With power = Ā^k: extends k blocks of (Ā^q B̄)ᵀ and of C Ā^q to 2k, and squares the power."""
-    tile, each = tl.program_id(0), tl.cdiv(count, BM) * tl.cdiv(N, BN)
-    if tile < each:
-        multiply(inward, count, power, inward + count * N, tile, True, N, BM, BN)
-    elif tile < 2 * each:
-        multiply(outward, count, power, outward + count * N, tile - each, False, N, BM, BN)
+    """With power = Ā^k: extends k blocks of Ā^q B̄ and of C Ā^q to 2k, and squares the power."""
+    tile = tl.program_id(0)
+    of_inward, of_outward = tl.cdiv(N, BM) * tl.cdiv(count, BN), tl.cdiv(count, BM) * tl.cdiv(N, BN)
+    if tile < of_inward:
+        multiply(power, N, inward, count, inward + count, tile, WIDTH, N, BM, BN)
+    elif tile < of_inward + of_outward:
+        multiply(outward, count, power, N, outward + count * N, tile - of_inward, N, N, BM, BN)
     else:
-        multiply(power, N, power, squared, tile - 2 * each, False, N, BM, BN)
+        multiply(power, N, power, N, squared, tile - of_inward - of_outward, N, N, BM, BN)
 
 
 @triton.jit
@@ -71,17 +73,17 @@ def s4_operators(
     """Lays the operators out for the two large products, in their dtype."""
     tile, each = tl.program_id(0), tl.cdiv(Q * D, BM) * tl.cdiv(N, BN)
     if tile < each:
-        multiply(outward, Q * D, A, from_state, tile, False, N, BM, BN)
+        multiply(outward, Q * D, A, N, from_state, tile, N, N, BM, BN)
         m = tile // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
         n = tile % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
         ok = (m < Q * D)[:, None] & (n < N)[None, :]
         flipped = (Q - 1 - m // D) * D + m % D
-        block = tl.load(inward + m[:, None] * N + n[None, :], ok)
+        block = tl.load(inward + n[None, :] * (Q * D) + m[:, None], ok)
         tl.store(to_state + n[None, :] * (Q * D) + flipped[:, None], block, ok)
     else:
         m = (tile - each) // tl.cdiv(D, BN) * BM + tl.arange(0, BM)
         i = (tile - each) % tl.cdiv(D, BN) * BN + tl.arange(0, BN)
-        tap = product(outward + m * N, m < Q * D, inward + i * N, i < D, 1, N, "ieee")
+        tap = product(outward + m * N, m < Q * D, inward + i, i < D, Q * D, N, "ieee")
         tap += tl.where(m[:, None] == i[None, :], tl.load(skip + i, i < D, 0.0)[None, :], 0.0)
         at = taps + (m % D * (2 * Q * D) + (Q - 1 - m // D) * D)[:, None] + i[None, :]
         inside = (m < Q * D)[:, None] & (i < D)[None, :]
@@ -110,17 +112,17 @@ def prepare(
     log_alpha, omega, P, B, C, D = (t.contiguous() for t in given[:6])
     Q, across = chunk_length(d), cdiv(N, BN)
     with on_device(*given):
-        rows = B.new_empty(2, Q * d, N)
-        inward, outward = rows.unbind()
-        A = power = discretize(log_alpha, omega, P, B, C, log_dt, ternary, rows)
+        inward, outward = B.new_empty(N, Q * d), B.new_empty(Q * d, N)
+        A = power = discretize(log_alpha, omega, P, B, C, log_dt, ternary, inward[:, :d], outward[:d])
         for count in (d << level for level in range(Q.bit_length() - 1)):
             squared, flops = torch.empty_like(A), {"fp32": 2 * (2 * count + N) * N * N}
-            with declare("s4_double", flops, (power, rows), (squared, rows), 8 * N * (N + 2 * count)):
-                grid = ((2 * cdiv(count, BM) + cdiv(N, BM)) * across,)
-                s4_double[grid](power, squared, inward, outward, count, N, BM, BN)
+            size, both = 8 * N * (N + 2 * count), (inward, outward)
+            with declare("s4_double", flops, (power, *both), (squared, *both), size):
+                grid = (cdiv(N, BM) * (cdiv(count, BN) + across) + cdiv(count, BM) * across,)
+                s4_double[grid](power, squared, inward, outward, count, Q * d, N, BM, BN)
             power = squared
         made = [B.new_empty(shape, dtype=dtype) for shape in ((N, Q * d), (Q * d, N), (d, 2 * Q * d))]
-        with declare("s4_operators", {"fp32": 2 * Q * d * N * (N + d)}, (A, rows, D), made):
+        with declare("s4_operators", {"fp32": 2 * Q * d * N * (N + d)}, (A, inward, outward, D), made):
             grid = (cdiv(Q * d, BM) * (across + cdiv(d, BN)),)
             s4_operators[grid](A, inward, outward, D, *made, N, d, Q, BM, BN)
     return Operators(made[0], made[1], made[2], power)

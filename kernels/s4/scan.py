@@ -46,7 +46,7 @@ def s4_scan(
         at, ok = states + row[:, None] * N + n[None, :], (m < count)[:, None] & (n < N)[None, :]
         tl.store(at, tl.load(at, ok) + carried, ok)
     else:
-        multiply(power, N, power, squared, tile - tiles, False, N, SQUARE_BM, SQUARE_BN)
+        multiply(power, N, power, N, squared, tile - tiles, N, N, SQUARE_BM, SQUARE_BN)
 
 
 def scan(states: Tensor, carry: Tensor, tensor_cores: bool) -> None:

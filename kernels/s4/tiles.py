@@ -27,21 +27,22 @@ def product(
 
 @triton.jit
 def multiply(
+    left: tl.tensor,
     rows: tl.tensor,
-    count: tl.tensor,
-    matrix: tl.tensor,
+    right: tl.tensor,
+    columns: tl.tensor,
     out: tl.tensor,
     tile: tl.tensor,
-    TRANSPOSED: tl.constexpr,
+    PITCH: tl.constexpr,
     N: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
 ) -> None:
-    """Stores a tile of rows [count, N] times matrix [N, N] or its transpose, in true fp32."""
-    m = tile // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
-    n = tile % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
-    if TRANSPOSED:
-        total = product(rows + m * N, m < count, matrix + n * N, n < N, 1, N, "ieee")
-    else:
-        total = product(rows + m * N, m < count, matrix + n, n < N, N, N, "ieee")
-    tl.store(out + m[:, None] * N + n[None, :], total, (m < count)[:, None] & (n < N)[None, :])
+    """Stores a tile of left [rows, N] times right [N, columns], in true fp32.
+
+    Rows of `right` and `out` are PITCH apart. A transposed `right` would be several times slower here.
+    """
+    m = tile // tl.cdiv(columns, BN) * BM + tl.arange(0, BM)
+    n = tile % tl.cdiv(columns, BN) * BN + tl.arange(0, BN)
+    total = product(left + m * N, m < rows, right + n, n < columns, PITCH, N, "ieee")
+    tl.store(out + m[:, None] * PITCH + n[None, :], total, (m < rows)[:, None] & (n < columns)[None, :])

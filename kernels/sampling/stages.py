@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from sweeper.kernels.sampling.noise import gumbel, uniform
+from sweeper.kernels.scopes import enter_scope, exit_scope
 
 
 @triton.jit(do_not_specialize=["rows", "samples"])
@@ -32,6 +33,7 @@ def sample_tiles(
         # Programs that run together share a tile of W, so it leaves DRAM once.
         tile, first_row = work // row_tiles, work % row_tiles * BH
         token, row = tile * BV + local, first_row + tl.arange(0, BH)
+        enter_scope("product")
         total = tl.zeros((BV, BH), tl.float32)
         for start in range(0, D, BD):
             if TMA:
@@ -41,7 +43,9 @@ def sample_tiles(
                 w = tl.load(weight + token.to(tl.int64)[:, None] * D + k, (token < V)[:, None] & (k < D), 0.0)
                 h = tl.load(hidden + row.to(tl.int64)[:, None] * D + k, (row < rows)[:, None] & (k < D), 0.0)
             total = tl.dot(w, h.T, total, input_precision=PRECISION)
+        exit_scope("product")
 
+        enter_scope("sampling")
         if logits is not None:
             at = logits + row.to(tl.int64)[None, :] * V + token[:, None]
             tl.store(at, total, (token < V)[:, None] & (row < rows)[None, :])
@@ -63,6 +67,7 @@ def sample_tiles(
                 target = uniform(tl.load(key), tile, row, sample, 0) * whole
                 winner = tl.min(tl.where(below > target[None, :], token[:, None], V - 1), 0)
                 tl.store(winners + (row.to(tl.int64) * samples + sample) * TILES + tile, winner, row < rows)
+        exit_scope("sampling")
 
 
 @triton.jit(do_not_specialize=["samples"])

@@ -63,17 +63,15 @@ class ChunkOperators(NamedTuple):
 def chunk_operators(system: System, dtype: torch.dtype) -> ChunkOperators:
     A, B = discretize(system)
     d = B.shape[1]
-    inward, outward, power = B.T, system.C, A
-    while len(inward) < CHUNK * d:
-        inward = torch.cat([exact(inward, power.T), inward])  # (Ā^(Q−1−q) B̄)ᵀ
+    inward, outward, power = B, system.C, A
+    while len(outward) < CHUNK * d:
+        inward = torch.cat([exact(power, inward), inward], 1)  # Ā^(Q−1−q) B̄
         outward = torch.cat([outward, exact(outward, power)])  # C Ā^q
         power = exact(power, power)
-    taps = exact(B.T, outward.T) + F.pad(torch.diag(system.D), (0, (CHUNK - 1) * d))  # [in, lag · out]
+    taps = exact(outward, B).T + F.pad(torch.diag(system.D), (0, (CHUNK - 1) * d))  # [in, lag · out]
     # Step p's rows are the taps, moved right by p steps.
     within = F.pad(taps.to(dtype), ((CHUNK - 1) * d, 0)).unfold(1, CHUNK * d, d).flip(1).permute(2, 1, 0)
-    return ChunkOperators(
-        within.flatten(1), inward.to(dtype).T.contiguous(), exact(outward, A).to(dtype), power
-    )
+    return ChunkOperators(within.flatten(1), inward.to(dtype), exact(outward, A).to(dtype), power)
 
 
 def chunked(u: Tensor, operators: ChunkOperators) -> Tensor:

@@ -12,15 +12,15 @@ from sweeper.records import Row
 MOST_UNKNOWN_PCT = 10
 
 
-def kernel_table(trace: Trace, on_cuda: bool, by_ptx: Mapping[str, bool | None]) -> list[Row]:
-    """Calls and times are per step, slowest first."""
+def kernel_table(trace: Trace, on_cuda: bool, by_ptx: Mapping[str, bool | None] | None) -> list[Row]:
+    """Calls and times are per step, slowest first. Without `by_ptx`, kernels are not classed."""
     times = defaultdict(list)
     for event, time in trace.work(on_cuda):
         times[event.name, event.kind if on_cuda else "operator"].append(time)
     total = sum(map(sum, times.values()))
     rows: list[Row] = []
     for (name, kind), each in times.items():
-        verdict, basis = classify(name, kind, by_ptx) if on_cuda else (None, None)
+        verdict, basis = classify(name, kind, by_ptx) if on_cuda and by_ptx is not None else (None, None)
         rows.append(
             {
                 "name": name,
@@ -42,10 +42,28 @@ def totals(kernels: list[Row]) -> Row:
     share = {
         v: sum(k["share_pct"] or 0 for k in kernels if k["tensor_core"] == v) for v in ("yes", "unknown")
     }
+    classed = kernels[0]["tensor_core"] is not None and share["unknown"] <= MOST_UNKNOWN_PCT
     return {
         "launches": sum(kernel["calls"] for kernel in kernels),
         "kernel_ms": sum(kernel["time_ms"] for kernel in kernels),
-        "tensor_core_pct": share["yes"] if share["unknown"] <= MOST_UNKNOWN_PCT else None,
+        "tensor_core_pct": share["yes"] if classed else None,
+    }
+
+
+def gaps_and_syncs(trace: Trace) -> Row:
+    """Per step. The profiler slows the host, so gaps are longer here than in a timed call."""
+    gaps = []
+    busy_until: dict[int | None, float] = {}
+    for event in trace.device:
+        step = trace.step_of(event.parent or event)
+        gaps.append(max(event.start - busy_until.get(step, event.start), 0))
+        busy_until[step] = max(event.end, busy_until.get(step, 0))
+    syncs = sum(event.name.endswith("Synchronize") or event.name == "cudaMemcpy" for event in trace.host)
+    steps = len(trace.steps)
+    return {
+        "idle_ms": sum(gaps) / steps / 1e3,
+        "longest_gap_ms": max(gaps) / 1e3,
+        "host_syncs": syncs / steps,
     }
 
 

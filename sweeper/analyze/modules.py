@@ -14,7 +14,7 @@ from sweeper.records import Row
 
 MODULE_PREFIX = "sweeper::module::"
 ROOT = "(model)"
-_BACKWARD = "autograd::engine::evaluate_function"
+BACKWARD = "autograd::engine::evaluate_function"
 
 
 class ModuleCall(NamedTuple):
@@ -32,7 +32,7 @@ class ModuleTree:
         """The call that a range is, or whose backward it is. None for other events."""
         if event.name.startswith(MODULE_PREFIX):
             return int(event.name.removeprefix(MODULE_PREFIX))
-        if event.name.startswith(_BACKWARD) and (number := event.args.get("Sequence number")) is not None:
+        if event.name.startswith(BACKWARD) and (number := event.args.get("Sequence number")) is not None:
             index = bisect.bisect_right(self.nodes, number, key=lambda node: node[0]) - 1
             return self.nodes[index][1] if index >= 0 else None
         return None
@@ -85,8 +85,11 @@ def _rows(
     steps: int,
 ) -> Iterator[Row]:
     rows: dict[str, Row] = {}
+    places: dict[str, list[int]] = {}
     for call in [*called, None]:
         stack = tree.stack(call)
+        caller = places.get(name(stack[1]), []) if len(stack) > 1 else []
+        places.setdefault(name(stack[0]), [*caller, len(places)])
         start = {
             "module_type": tree.types[stack[0]],
             "depth": len(stack) - 1,
@@ -103,7 +106,7 @@ def _rows(
         for outer in {*names, ""}:  # a set, so that a module that calls itself counts once
             rows[outer]["inclusive"] += time
     total = sum(own.values())
-    for path, row in rows.items():
+    for path, row in sorted(rows.items(), key=lambda item: places[item[0]]):  # callers first
         times = {f"{key}_ms": row[key] / steps / 1e3 for key in ("inclusive", "self")}
         shares = {f"{key}_pct": 100 * row[key] / total if total else None for key in ("inclusive", "self")}
         named = {

@@ -4,12 +4,26 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from sweeper.analyze.roofline import compute_ms, memory_ms
 from sweeper.records import Row
 from sweeper.workload import ARITHMETIC
 
 OP_PREFIX = "sweeper::op::"
+
+
+UNSEEN = "(outside PyTorch)"
+
+
+@dataclass
+class Launch:
+    name: str
+    kind: str
+    start: float
+    time_ms: float
+    ncu_dram_bytes: float | None = None
+    ncu_tensor_instructions: float | None = None
 
 
 @dataclass
@@ -22,6 +36,11 @@ class Op:
     kind: str  # simple, product, library, declared or opaque
     declared_bytes: float | None = None
     after_unseen: bool = False  # it reads memory that no recorded operator wrote
+    number: int = -1  # of its profiler range
+    module: str | None = None
+    backward: bool = False
+    time_ms: float | None = None
+    kernels: list[Launch] = field(default_factory=list)
 
     @property
     def has_flops(self) -> bool:
@@ -53,10 +72,72 @@ def total(ops: Sequence[Op]) -> Row:
     return flop_columns(flops if all(op.has_flops for op in ops) else None) | {"bytes": moved}
 
 
-def op_table(ops: Sequence[Op]) -> list[Row]:
+def limits_ms(ops: Sequence[Op], ceilings: Row) -> tuple[float, float] | None:
+    """The time that their arithmetic takes at the roof, and the time that their bytes take."""
+    work = total(ops)
+    compute, memory = compute_ms(work, ceilings), memory_ms(work["bytes"], ceilings)
+    return None if compute is None or memory is None else (compute, memory)
+
+
+def launch_ms(ceilings: Row) -> float:
+    """What any kernel costs on the device (any operator, on a CPU), however little it does."""
+    return (ceilings.get("graph_launch_us") or ceilings.get("launch_us") or 0) / 1e3
+
+
+def floor_ms(op: Op, ceilings: Row) -> float | None:
+    limits = limits_ms([op], ceilings)
+    return None if limits is None else max(*limits, launch_ms(ceilings))
+
+
+def coverage_pct(ops: Sequence[Op]) -> float | None:
+    """The share of the time spent in operators whose FLOPs and bytes are known."""
+    whole = sum(op.time_ms or 0 for op in ops)
+    return (
+        100 * sum(op.time_ms or 0 for op in ops if op.has_flops and op.bytes is not None) / whole
+        if whole
+        else None
+    )
+
+
+def op_table(ops: Sequence[Op], ceilings: Row) -> list[Row]:
     groups = defaultdict(list)
     for op in ops:
-        groups[op.name, op.shapes].append(op)
-    return [
-        {"op": name, "shapes": shapes, "calls": len(g)} | total(g) for (name, shapes), g in groups.items()
-    ]
+        groups[op.name, op.shapes, op.module, op.backward].append(op)
+    return [_summed(group, ceilings) for group in groups.values()]
+
+
+def _summed(ops: list[Op], ceilings: Row) -> Row:
+    first, limits = ops[0], limits_ms(ops, ceilings)
+    row = {"op": first.name, "shapes": first.shapes, "module": first.module, "calls": len(ops)} | total(ops)
+    if limits is not None:
+        floor = sum(floor_ms(op, ceilings) or 0 for op in ops)
+        bounds = {"memory": limits[1], "compute": limits[0], "launch": len(ops) * launch_ms(ceilings)}
+        row |= {"floor_ms": floor, "bound": max(bounds, key=bounds.__getitem__)}
+    if first.time_ms is None:
+        return row
+    time, launches = sum(op.time_ms or 0 for op in ops), [launch for op in ops for launch in op.kernels]
+    by_name: dict[str, float] = defaultdict(float)
+    for launch in launches:
+        by_name[launch.name] += launch.time_ms
+    return (
+        row
+        | counter_sums(launches)
+        | {
+            "direction": "backward" if first.backward else "forward",
+            "time_ms": time,
+            "recoverable_ms": None if limits is None else max(time - floor, 0),
+            "kernels": list(by_name),
+            "kernel_ms": list(by_name.values()),
+            "launches": len(launches) or None,
+        }
+    )
+
+
+def counter_sums(launches: Sequence[Launch]) -> Row:
+    """Nsight Compute counts kernels only, so a copy among them leaves the sums unknown."""
+    counted = bool(launches) and all(l.ncu_dram_bytes is not None or l.kind == "memset" for l in launches)
+    counted = counted and any(launch.kind == "kernel" for launch in launches)
+    names = "ncu_dram_bytes", "ncu_tensor_instructions"
+    return {
+        name: sum(getattr(launch, name) or 0 for launch in launches) if counted else None for name in names
+    }

@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from sweeper.analyze.points import collapse
+from sweeper.analyze.points import collapse, contests, grouped
+from sweeper.analyze.targets import across_grid
 from sweeper.records import Row
 from sweeper.store import Store
 
@@ -37,3 +38,22 @@ class Results:
         table, index = self._details[row["folder"], name]
         places = index.get((row["run_id"], row["case_id"]))
         return table.take(places).to_pylist() if places else []
+
+    def targets(self, row: Row) -> list[Row]:
+        return [target for target in self.details("targets", row) if target["timer"] == row["timer"]]
+
+    def targets_by_series(self) -> list[tuple[list[Row], list[Row]]]:
+        """For each method, phase, timer and device: its points, and its targets across them."""
+        timed = [row for row in self.rows if row["status"] == "ok"]
+        series = grouped(timed, ["device_name", "timer", "model", "phase", "method", "compile"]).values()
+        ranked = [(rows, across_grid([self.targets(row) for row in rows])) for rows in series]
+        return [(rows, found) for rows, found in ranked if found]
+
+    def showcase(self) -> list[Row]:
+        """For each model, the winner at its slowest point."""
+        winners = [point.ranked[0] for point in contests(self.rows) if point.ranked]
+        return [max(rows, key=lambda row: row["median_ms"]) for rows in grouped(winners, ["model"]).values()]
+
+    def slowest_of_each_method(self) -> list[Row]:
+        series = grouped((row for row in self.rows if row["status"] == "ok"), ["model", "method", "compile"])
+        return [max(rows, key=lambda row: row["median_ms"]) for rows in series.values()]

@@ -66,6 +66,10 @@ class Trace:
             (e for e in device if self.step_of(e.parent or e) is not None), key=lambda e: e.start
         )
 
+    @property
+    def is_compiled(self) -> bool:
+        return any(event.name.startswith("Torch-Compiled Region") for event in self.host)
+
     def step_of(self, event: Event) -> int | None:
         index = bisect.bisect_right(self.steps, event.start, key=lambda step: step.start) - 1
         return index if index >= 0 and event.start <= self.steps[index].end else None

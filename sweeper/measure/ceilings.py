@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import statistics
@@ -113,19 +114,16 @@ def _cpu(device: torch.device, cache_bytes: int | None) -> Row:
         "copy_gb_per_s": 2 * source.nbytes / best_ms(partial(torch.empty_like(source).copy_, source)) / 1e6,
         "read_gb_per_s": source.nbytes / min(best_ms(source.sum), best_ms(partial(source.dot, source))) / 1e6,
     }
-    for kind, dtype in _TYPES.items():
-        if kind == "tf32":
-            continue
-        best = 0.0
-        # Without 16-bit instructions one layout can be fifty times as fast as another.
-        for transposed in (False, True):
-            for n in (128, 256, 512, 1024, 2048, 4096):
-                a, b, out = (torch.randn(n, n).to(dtype) for _ in range(3))
-                ms = best_ms(partial(torch.mm, a, b.T if transposed else b, out=out), count=4)
-                best = max(best, 2 * n**3 / ms / 1e9)
-                if ms > 12:
-                    break
-        row[f"peak_tflops_{kind}"] = best
+    # Without 16-bit instructions one layout can be fifty times as fast as another. Several rounds
+    # outlast a neighbour's burst of work.
+    kinds = [kind for kind in _TYPES if kind != "tf32"]
+    for _, kind, transposed in itertools.product(range(3), kinds, (False, True)):
+        for n in (128, 256, 512, 1024, 2048, 4096):
+            a, b, out = (torch.randn(n, n).to(_TYPES[kind]) for _ in range(3))
+            ms = best_ms(partial(torch.mm, a, b.T if transposed else b, out=out), count=3)
+            row[f"peak_tflops_{kind}"] = max(row.get(f"peak_tflops_{kind}", 0), 2 * n**3 / ms / 1e9)
+            if ms > 8:
+                break
     return row | {"launch_us": _launch_us(torch.ones(32).neg, device)}
 
 

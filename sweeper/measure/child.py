@@ -2,27 +2,18 @@
 
 from __future__ import annotations
 
-import importlib
 import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from hydra.utils import get_object
-
-from sweeper.errors import Refused, one_line
+from sweeper.errors import Refused
 from sweeper.measure import ceilings, device
-from sweeper.measure.passes import Passes, Send
+from sweeper.measure.build import locate
+from sweeper.measure.passes import Passes
+from sweeper.measure.reporter import Reporter, Send
 from sweeper.plan.job import Job
-
-
-def locate(target: str) -> Callable[..., Any]:
-
-    importlib.invalidate_caches()  # the fork server may be older than the user's file
-    try:
-        return get_object(target)
-    except Exception as error:
-        raise Refused(f"cannot import {target}: {one_line(error.__cause__ or error)}") from error
+from sweeper.records import Row
 
 
 def probe(send: Send, request: str, again: bool) -> None:
@@ -51,10 +42,15 @@ def vet(send: Send, models: list[dict[str, Any]]) -> None:
 
 
 def measure(
-    send: Send, job: dict[str, Any], method: str, timers: dict[str, list[str]], oracle: str | None, stem: str
+    send: Send,
+    job: dict[str, Any],
+    method: str,
+    timers: dict[str, list[str]],
+    oracle: str | None,
+    stem: str,
+    machine: Row,
 ) -> None:
-    parsed = Job.from_record(job)
-    Passes(send, parsed, locate(parsed.target), method, oracle, Path(stem)).run(timers)
+    Passes(Reporter(send), Job.from_record(job), method, oracle, Path(stem), machine).run(timers)
 
 
 TASKS: dict[str, Callable[..., None]] = {"probe": probe, "vet": vet, "measure": measure}

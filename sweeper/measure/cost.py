@@ -8,28 +8,27 @@ from dataclasses import dataclass
 
 import torch
 
-from sweeper.analyze.ops import Op, flop_columns, total
+from sweeper.analyze.ops import flop_columns, total
 from sweeper.measure.memory import MIB
-from sweeper.measure.recorder import Recorder
+from sweeper.measure.recording import Recording
 from sweeper.measure.step import Step
-from sweeper.measure.tensors import tensors, total_bytes
+from sweeper.measure.tensors import total_bytes
 from sweeper.records import Row
 from sweeper.workload import Cost
 
 
 @dataclass
 class Count:
-    ops: list[Op]
     columns: Row
     warnings: list[str]
 
 
-def count(step: Step, device: torch.device, dtype: str, declared: Cost | None, fused: bool) -> Count:
+def count(
+    recording: Recording, step: Step, device: torch.device, declared: Cost | None, fused: bool
+) -> Count:
     """`fused` says that a compiler rewrites the operators, so that their bytes are not what runs."""
-    recorder = Recorder(dtype)
-    with recorder.recording():
-        outputs = tensors(step())
-    ops, resident = recorder.ops, step.resident()
+    recorder, outputs, ops, resident = recording.recorder, recording.outputs, recording.ops, step.resident()
+    dtype = recorder.default_type
     known = {recorder.buffer(tensor) for tensor in resident}
     unseen = any(op.after_unseen for op in ops) or not ops
     unseen |= any(recorder.buffer(out) in recorder.unwritten for out in outputs)
@@ -68,4 +67,4 @@ def count(step: Step, device: torch.device, dtype: str, declared: Cost | None, f
         columns |= {"bytes": None, "cost_source": "eager_flops"}
     else:
         columns["cost_source"] = "counted+declared" if any(op.kind == "declared" for op in ops) else "counted"
-    return Count(ops, columns, warnings)
+    return Count(columns, warnings)

@@ -74,6 +74,10 @@ def count(op: Any, args: Any, kwargs: Any, named: Args, result: Any) -> Flops | 
         convolution = "conv" in name and torch.backends.cudnn.conv.fp32_precision == "tf32"  # type: ignore[attr-defined]
         kind = matrix_type(tensors(args)[0], convolution if "conv" in name else None)
         return {kind: flop_registry[op.overloadpacket](*args, **kwargs, out_val=result)}
+    if name.startswith(("_foreach_", "_fused_adam", "_fused_sgd")):  # optimisers: one formula over a list
+        inner = name.removeprefix("_foreach_")
+        each = 0 if inner in _NO_ARITHMETIC else 12 if "adam" in name else _PER_ELEMENT.get(inner, 1)
+        return {vector_type(involved[0]): each * sum(tensor.numel() for tensor in tensors(args[0]))}
     inexact = [tensor for tensor in involved if is_inexact(tensor)]
     if name in _NO_ARITHMETIC:
         return {}

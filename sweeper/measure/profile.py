@@ -25,6 +25,7 @@ def record(
     steps: int,
     path: Path | None = None,
     with_stack: bool = False,
+    warm_up: Callable[[], Any] | None = None,
 ) -> Trace:
     """Calls once more than `steps`: the profiler can drop its first kernels."""
     activities = [ProfilerActivity.CPU] + ([ProfilerActivity.CUDA] if device.type == "cuda" else [])
@@ -37,20 +38,29 @@ def record(
             on_trace_ready=lambda done: done.export_chrome_trace(str(target)),
             with_stack=with_stack,
         ) as profiler:
-            for _ in range(steps + 1):
+            for index in range(steps + 1):
+                if index == 1 and not (
+                    torch.distributed.is_available() and torch.distributed.is_initialized()
+                ):
+                    profiler.add_metadata_json(
+                        "distributedInfo", '{"rank": 0}'
+                    )  # HolisticTraceAnalysis reads it
                 with record_function(STEP):
-                    call()
+                    (call if index or warm_up is None else warm_up)()
                 synchronize(device)
                 profiler.step()
         return Trace(json.loads(target.read_text(errors="replace"), strict=False))
 
 
-def triton_kernels() -> dict[str, bool | None]:
-    """For each compiled Triton kernel, whether it has Tensor Core instructions; None if variants differ."""
+def compiled_triton_kernels() -> list[Any]:
     compiled = getattr(sys.modules.get("triton.compiler.compiler"), "CompiledKernel", None)
+    return [found for found in gc.get_objects() if type(found) is compiled] if compiled else []
+
+
+def triton_kernels() -> dict[str, bool | None]:
+    """For each Triton kernel, whether it has Tensor Core instructions; None if its variants differ."""
     found: dict[str, bool | None] = {}
-    for kernel in gc.get_objects() if compiled else []:
-        if type(kernel) is compiled and "ptx" in kernel.asm:
-            uses = ptx_uses_tensor_cores(kernel.asm["ptx"])
-            found[kernel.name] = uses if found.get(kernel.name, uses) == uses else None
+    for kernel in compiled_triton_kernels():
+        uses = ptx_uses_tensor_cores(kernel.asm.get("ptx", ""))
+        found[kernel.name] = uses if found.get(kernel.name, uses) == uses else None
     return found

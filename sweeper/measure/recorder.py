@@ -30,6 +30,7 @@ _IGNORES_SELF = frozenset(
 )
 _GATHERS = frozenset("embedding index index_select gather take _unsafe_index".split())
 _SCATTERS = frozenset("index_put _index_put_impl index_add index_copy scatter scatter_add".split())
+_numbers = itertools.count()
 _LAUNCHERS = {"triton.runtime.jit": "JITFunction", "triton.runtime.interpreter": "InterpretedFunction"}
 
 
@@ -43,6 +44,7 @@ class Recorder(TorchDispatchMode):
         self.default_type, self.annotate = default_type, annotate
         self.ops: list[Op] = []
         self.born: dict[int, int] = {}  # the size of each buffer allocated during the step
+        self.described: dict[int, str] = {}
         self.unwritten: set[int] = set()
         self.live_bytes = self.peak_bytes = self.freed_bytes = 0
         self._keys: dict[int, int] = {}
@@ -56,7 +58,7 @@ class Recorder(TorchDispatchMode):
             key = self._keys[id(storage)] = next(self._next_key)
             weakref.finalize(storage, self._free, id(storage))
             if new and storage is not tensor:
-                self.born[key] = storage.nbytes()
+                self.born[key], self.described[key] = storage.nbytes(), _shapes([tensor])
                 self.live_bytes += storage.nbytes()
                 self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         return self._keys[id(storage)]
@@ -77,10 +79,10 @@ class Recorder(TorchDispatchMode):
             with self:
                 yield
 
-    def _range(self) -> AbstractContextManager[Any]:
+    def _range(self, number: int) -> AbstractContextManager[Any]:
         if not self.annotate:
             return nullcontext()
-        return torch._C._profiler._RecordFunctionFast(f"{OP_PREFIX}{len(self.ops)}")
+        return torch._C._profiler._RecordFunctionFast(f"{OP_PREFIX}{number}")
 
     def _sizes(self, group: Sequence[Tensor], limit: int | None = None) -> dict[int, int]:
         sizes: dict[int, int] = {}
@@ -90,6 +92,9 @@ class Recorder(TorchDispatchMode):
             whole = tensor.untyped_storage().nbytes() if tensor.layout == torch.strided else size
             sizes[key] = min(size, whole, size if limit is None else limit)
         return sizes
+
+    def alive(self) -> set[int]:
+        return set(self._keys.values())
 
     def _add(self, op: Op) -> None:
         self.unwritten -= op.writes.keys()
@@ -104,7 +109,8 @@ class Recorder(TorchDispatchMode):
             return
         self._inside = True
         try:
-            with self._range():
+            op.number = next(_numbers)
+            with self._range(op.number):
                 yield
         finally:
             self._inside = False
@@ -139,11 +145,11 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         inputs = tensors((args, kwargs))
         before = {self.buffer(tensor) for tensor in inputs}
-        first = len(self.ops)
+        first, number = len(self.ops), next(_numbers)
         is_custom = (
             func.namespace != "aten" and getattr(func, "overloadpacket", None) not in flops.flop_registry
         )
-        with self._range():
+        with self._range(number):
             result = self._look_inside(func, inputs, args, kwargs) if is_custom else func(*args, **kwargs)
         outputs = tensors(result)
         created = {self.buffer(tensor, new=True) for tensor in outputs} - before
@@ -166,6 +172,8 @@ class Recorder(TorchDispatchMode):
             self.unwritten |= {key for key in created if self.born.get(key)}
         elif name not in _METADATA and torch.Tag.inplace_view not in func.tags:
             self._operator(func, name, args, kwargs, result, created)
+            for op in self.ops[first:]:
+                op.number = number
         return result
 
     def _look_inside(self, func: Any, inputs: list[Tensor], args: Any, kwargs: Any) -> Any:

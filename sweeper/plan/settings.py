@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Any
 
-from sweeper.plan.values import choice, flag, number, section, whole
+from sweeper.plan.values import choice, flag, folder, number, section, whole, wholes
 
 
 def _section(key: str, value: Any, kind: Any) -> dict[str, Any]:
@@ -42,6 +42,19 @@ class Profile:
     trace: bool
     modules: bool
     module_depth: int
+    targets: bool
+    tensor_cores: bool
+    host: bool
+    stacks: bool
+    card_state: bool
+    telemetry: bool
+    telemetry_s: float
+    dcgm_fields: list[int]
+    ncu: bool
+    scopes: bool
+    scope_warps: list[int]
+    scope_buffer_bytes: int
+    ttgir_dir: str | None
 
     @classmethod
     def parse(cls, value: Any) -> Profile:
@@ -50,6 +63,11 @@ class Profile:
         return cls(
             steps=whole("profile.steps", given["steps"]),
             module_depth=whole("profile.module_depth", given["module_depth"], 0),
+            telemetry_s=number("profile.telemetry_s", given["telemetry_s"]),
+            dcgm_fields=wholes("profile.dcgm_fields", given["dcgm_fields"]),
+            scope_warps=wholes("profile.scope_warps", given["scope_warps"]),
+            scope_buffer_bytes=whole("profile.scope_buffer_bytes", given["scope_buffer_bytes"], 256),
+            ttgir_dir=folder("profile.ttgir_dir", given["ttgir_dir"]),
             **flags,
         )
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from sweeper.errors import Refused, unknown
@@ -13,6 +14,18 @@ def whole(key: str, value: Any, least: int = 1) -> int:
     if type(value) is not int or not least <= value < 2**63:
         raise Refused(f"{key} must be a whole number, at least {least}; got {value!r}")
     return value
+
+
+def wholes(key: str, value: Any) -> list[int]:
+    if value == []:
+        raise Refused(f"{key} is empty")
+    return [whole(key, item, 0) for item in (value if isinstance(value, list) else [value])]
+
+
+def folder(key: str, value: Any) -> str | None:
+    if value is not None and not Path(str(value)).expanduser().is_dir():
+        raise Refused(f"{key}: {value} is not a folder")
+    return value if value is None else str(Path(str(value)).expanduser())
 
 
 def number(key: str, value: Any, zero: bool = False) -> float:

@@ -26,7 +26,6 @@ class Layout:
     x: str | None
     labels: list[str]
     pages: list[list[Panel]]
-    fixed: str
 
 
 def choose(rows: Sequence[Row], x: str | None = None) -> Layout:
@@ -41,11 +40,16 @@ def choose(rows: Sequence[Row], x: str | None = None) -> Layout:
         panels += [Panel(point_label(group[0], facets), part) for part in parts]
     most = MOST_PANELS if x else 2
     pages = [panels[start : start + most] for start in range(0, len(panels), most)]
-    constant = [key for key in case_keys(rows) if key != "compile" and len(distinct(rows, key)) == 1]
+    return Layout(x, labels, pages)
+
+
+def fixed_label(rows: Sequence[Row]) -> str:
+    """The keys that have one value in all the rows."""
+    hidden = ["compile", *swept_keys(rows)]
+    keys = [key for key in case_keys(rows) if key not in hidden and len(distinct(rows, key)) == 1]
     if len(distinct(rows, "model")) > 1:
-        constant = [key for key in constant if not key.startswith("model.")]
-    fixed = {key: distinct(rows, key)[0] for key in constant if key not in swept}
-    return Layout(x, labels, pages, point_label(fixed, list(fixed)))
+        keys = [key for key in keys if not key.startswith("model.")]
+    return point_label({key: distinct(rows, key)[0] for key in keys}, keys)
 
 
 def _best_axis(rows: Sequence[Row], swept: list[str]) -> str | None:

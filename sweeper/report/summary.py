@@ -13,7 +13,7 @@ from sweeper.report.text import printable
 
 def summarize(results: Results, out: Path, console: Console) -> None:
     terminal.show(results, console)
-    drawn = plots.draw_all(results.rows, out / "plots")
+    drawn = plots.draw_all(results, out / "plots")
     console.print(f"\nFiles are in {printable(out)}", soft_wrap=True)
     names = [path.name for path in sorted(out.glob("*.parquet"))] + [f"plots/{path.name}" for path in drawn]
     console.print("  " + ", ".join(names))

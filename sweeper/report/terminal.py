@@ -11,7 +11,7 @@ from rich.text import Text
 from sweeper.analyze.points import Contest, contests, grouped, swept_keys
 from sweeper.analyze.results import Results
 from sweeper.records import Row
-from sweeper.report.details import show_modules, titled
+from sweeper.report import details
 from sweeper.report.text import figure, method_label, point_label, printable, si
 from sweeper.workload import ARITHMETIC
 
@@ -32,7 +32,7 @@ def show(results: Results, console: Console) -> None:
             console.print(_table(points[:MOST_POINTS], keys, timer, console.width))
             if len(points) > MOST_POINTS:
                 console.print(f"  and {len(points) - MOST_POINTS} more points")
-    show_modules(results, console)
+    details.show(results, console)
     _notes(rows, console)
 
 
@@ -49,7 +49,7 @@ def ceilings_line(row: Row) -> str:
 
 def _table(points: list[Contest], keys: list[str], timer: str, width: int) -> Table:
     heads = [head for head in _HEADS if width >= 120 or head not in _WHEN_NARROW]
-    table = titled(f"timer={timer}")
+    table = details.titled(f"timer={timer}")
     table.add_column("point", overflow="fold")
     for head in heads:
         table.add_column(head, justify="left" if head in ("method", "bound") else "right", no_wrap=True)

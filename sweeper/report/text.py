@@ -56,3 +56,26 @@ def point_label(row: Row, keys: Sequence[str]) -> str:
 
 def method_label(row: Row) -> str:
     return printable(row["method"], 36) + (" (compiled)" if row["compile"] else "")
+
+
+def series_label(row: Row) -> str:
+    return f"{printable(row['model'], 30)} {method_label(row)}"
+
+
+def target_name(target: Row) -> str:
+    name = printable(target["name"], 64)
+    if target["kind"] == "chain":
+        name = f"fuse {name}"
+    modules = [
+        module for module in (target.get("modules") or "").split(", ") if module not in ("", "(model)")
+    ]
+    where = (
+        f" in {printable(modules[0], 36)}" + f" +{len(modules) - 1}" * (len(modules) > 1) if modules else ""
+    )
+    backward = " (backward)" if target.get("direction") == "backward" else ""
+    return f"{name}{backward}{where}: {printable(target['detail'], 60)}"
+
+
+def target_saving(target: Row) -> str:
+    parts = [f"{si(target['bytes_saved'])}B"] if target.get("bytes_saved") else []
+    return ", ".join(parts + [f"{target['launches_saved']:g} launches"] * bool(target["launches_saved"]))

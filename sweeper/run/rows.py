@@ -7,7 +7,7 @@ import uuid
 from collections import defaultdict
 from typing import Any
 
-from sweeper.analyze import roofline, stats
+from sweeper.analyze import roofline, stats, targets
 from sweeper.plan.job import Job
 from sweeper.records import Row, digest
 from sweeper.run.children import Failure
@@ -50,9 +50,13 @@ class Run:
             if "status" in row:
                 row = self._complete(row, self.warnings[key], ended)
                 tables["results"].append(row)
-                joins[row["phase"]] = {"run_id": self.run_id, "case_id": row["case_id"]}
+                join = joins[row["phase"]] = {"run_id": self.run_id, "case_id": row["case_id"]}
+                if row["status"] == "ok" and ("candidates", row["phase"]) in self.details:
+                    ranked = targets.rank(self.details["candidates", row["phase"]], row)
+                    tables["targets"] += [join | target for target in ranked]
         for (name, phase), rows in self.details.items():
-            tables[name] += [joins[phase] | row for row in rows]
+            if name != "candidates":
+                tables[name] += [joins[phase] | row for row in rows]
         return tables
 
     def _complete(self, row: Row, warnings: list[str], ended: bool) -> Row:

@@ -112,7 +112,7 @@ def _run_method(
     if method in job.known_methods:
         stem = job_dir / (method if slug(method) == method else f"{slug(method)}-{digest(method, 6)}")
         arguments: Row = {"job": asdict(job), "method": method, "timers": timers, "stem": str(stem)}
-        arguments["oracle"] = _oracle(job, method, stored)
+        arguments |= {"oracle": _oracle(job, method, stored), "machine": columns}
         failure = children.run("measure", arguments, job.timeout_s, Path(f"{stem}.log"), receive)
     if failure:
         run.fail(failure)

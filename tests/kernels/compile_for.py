@@ -85,6 +85,7 @@ if __name__ == "__main__":
             "name": k.name,
             "mma": ptx_uses_tensor_cores(k.asm["ptx"]),
             "shared": k.metadata.shared,
+            "reads_clock": "%clock" in k.asm["ptx"],
         }
         for (dtype, _), k in kernels.items()
     ]

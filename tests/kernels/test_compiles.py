@@ -24,6 +24,7 @@ def test_compiles_with_tensor_cores_only_where_allowed(name, capability, dtypes)
     assert done.returncode == 0, done.stderr[-3000:]
     kernels = json.loads(done.stdout.splitlines()[-1])
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
+    assert not any(kernel["reads_clock"] for kernel in kernels)  # scopes cost nothing when off
     for dtype in dtypes:
         with_mma = {
             kernel["name"].removesuffix("_specialized")

@@ -7,6 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from sweeper import Cost, Workload, declare
 from sweeper.measure.cost import count
+from sweeper.measure.recording import record_ops
 from sweeper.measure.step import Step
 
 
@@ -14,7 +15,10 @@ def cost(fn, *inputs, phase="forward", declared=None, fused=False):
     step = Step.of(Workload(fn, inputs), phase, compile=False)
     step.enter()
     step()
-    return count(step, inputs[0].device, "fp32", declared, fused).columns
+    device = inputs[0].device
+    return count(
+        record_ops(step, step.module, device, "fp32", timed=False), step, device, declared, fused
+    ).columns
 
 
 def r(*shape, dtype=torch.float32):

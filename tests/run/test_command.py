@@ -40,7 +40,7 @@ def test_a_sweep_leaves_tables_plots_and_job_folders(tmp_path):
     assert (ok.query("method == 'chunked' and dtype == 'bf16'").flops_bf16 > 0).all()
 
     pd.testing.assert_frame_equal(rows, pd.read_parquet(out / "results.parquet"))
-    for name in ("results", "kernels", "ops", "modules"):
+    for name in ("results", "kernels", "ops", "modules", "targets"):
         assert pq.read_schema(out / f"{name}.parquet").metadata[b"sweeper.schema_version"] == b"1"
         assert set(load(out, name).case_id) == set(ok.case_id) | (
             set(skipped.case_id) if name == "results" else set()

@@ -1,6 +1,8 @@
 import pytest
 from helpers import QUICK, sweep
 
+from sweeper import load
+
 pytestmark = pytest.mark.gpu
 
 
@@ -24,3 +26,49 @@ def test_a_call_that_cannot_be_captured_keeps_its_other_timer(tmp_path):
     cold = rows[(rows.timer == "graph_cold") & (rows.phase == "forward")].set_index("method")
     assert "stay warm" in cold.warnings["closure"] and cold.hidden_bytes["plain"] == 0
     assert cold.peak_allocated_mib["plain"] == 2 * 4 * 512 * 64 * 2 / 2**20
+
+
+def test_a_users_scopes_and_overridden_ttgir(tmp_path):
+    words = (
+        "model=scoped",
+        "phase=forward",
+        "timer=wall",
+        "profile.scopes=true",
+        "profile.scope_warps=[0,2]",
+        *QUICK,
+    )
+    rows, _ = sweep(tmp_path / "a", *words, device="cuda")
+    scopes = load(tmp_path / "a", "scopes")
+    assert set(zip(scopes.scope, scopes.warp, strict=True)) == {
+        (s, w) for s in ("read", "write") for w in (0, 2)
+    }
+    assert set(scopes.calls) == {1} and set(scopes.programs) == {128} and (scopes.cycles > 0).all()
+    assert rows.flops.isna().all() and (tmp_path / "a" / "plots" / "scopes.png").exists()
+    (ttgir,) = (tmp_path / "a").glob("jobs/*/*.ttgir/*/double_kernel.ttgir")
+    ttgir.write_text(ttgir.read_text().replace('"write"', '"edited"'))
+    sweep(tmp_path / "b", *words, f"profile.ttgir_dir={ttgir.parents[1]}", device="cuda")
+    assert set(load(tmp_path / "b", "scopes").scope) == {"read", "edited"}
+
+
+def test_the_s4_kernels_have_scopes(tmp_path):
+    sweep(
+        tmp_path, "method=triton", "phase=forward", "timer=wall", "profile.scopes=true", *QUICK, device="cuda"
+    )
+    assert set(load(tmp_path, "scopes").scope) == {"product", "from_state", "within_chunk", "store"}
+
+
+def test_counters_and_telemetry_are_values_or_a_reason(tmp_path):
+    words = (
+        "model=dense_linear",
+        "d_model=2048",
+        "phase=forward",
+        "profile.ncu=true",
+        "profile.telemetry=true",
+    )
+    row = sweep(tmp_path, *words, *QUICK, device="cuda")[0].iloc[0]
+    assert (
+        row.ncu_tensor_core_pct == pytest.approx(row.tensor_core_pct, abs=20) or "no Nsight" in row.warnings
+    )
+    assert 0 < row.tensor_active_pct <= 100 or "no activity" in row.warnings
+    assert row.energy_per_token_j > 0 or "no power" in row.warnings
+    assert row.host_syncs == 0 and row.allocated_bytes == row.freed_bytes > 0

@@ -97,3 +97,9 @@ def breaks(case):
         return y * 2
 
     return Workload(fn=fn, inputs=(activations(case),), reference=lambda x: x.double().sin() * 2)
+
+
+def scoped(case):
+    from user_kernels import double
+
+    return Workload(fn=double, inputs=(activations(case),), reference=lambda x: x.double() * 2)

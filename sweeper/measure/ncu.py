@@ -1,0 +1,78 @@
+"""Hardware counters from Nsight Compute, set beside the profile's kernels."""
+
+from __future__ import annotations
+
+import csv
+import re
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sweeper.analyze.ops import Launch, counter_sums
+from sweeper.measure import solo
+from sweeper.records import Row
+from sweeper.workload import Skip
+
+BYTES, TENSOR = "dram__bytes.sum", "sm__inst_executed_pipe_tensor.sum"
+
+
+class Counters(NamedTuple):
+    name: str
+    dram_bytes: float
+    tensor_instructions: float
+
+
+def counters(requests: list[dict[str, Any]], path: Path) -> list[Counters]:
+    if shutil.which("ncu") is None:
+        raise Skip("ncu is not on the PATH")
+    # By default ncu would lock the card's clocks. It expands % in a file name.
+    wrapper = "ncu --clock-control none --profile-from-start off --csv --print-units base --metrics".split()
+    path.unlink(missing_ok=True)
+    try:
+        solo.run([*wrapper, f"{BYTES},{TENSOR}", "--log-file", str(path).replace("%", "%%")], "ncu", requests)
+    except Skip:
+        parse(path.read_text(errors="replace") if path.exists() else "")  # ncu's own error says more
+        raise
+    return parse(path.read_text(errors="replace"))
+
+
+def parse(text: str) -> list[Counters]:
+    if "ERR_NVGPUCTRPERM" in text:
+        raise Skip("this user may not read the GPU's counters (ERR_NVGPUCTRPERM)")
+    lines = [line for line in text.splitlines() if line.startswith('"')]
+    errors = [line for line in text.splitlines() if line.startswith("==ERROR==")]
+    if errors and not lines and "application returned" not in errors[0]:
+        raise Skip(f"ncu: {errors[0].removeprefix('==ERROR==').strip()}")
+    kernels: dict[str, dict[str, Any]] = {}
+    for row in csv.DictReader(lines):
+        try:
+            value = float(row["Metric Value"].replace(",", ""))
+        except ValueError as error:
+            raise Skip(f"ncu has no value for {row['Metric Name']} on this card") from error
+        kernels.setdefault(row["ID"], {"name": row["Kernel Name"]})[row["Metric Name"]] = value
+    return [Counters(kernel["name"], kernel[BYTES], kernel[TENSOR]) for kernel in kernels.values()]
+
+
+def attach(counted: Sequence[Counters], launches: Sequence[Launch]) -> None:
+    """Pairs them by order, as the two tools spell names differently. Any mismatch refuses the lot."""
+    kernels = [launch for launch in launches if launch.kind == "kernel"]
+    if len(counted) != len(kernels):
+        raise Skip(f"ncu saw {len(counted)} kernels and the profiler {len(kernels)}")
+    for theirs, ours in zip(counted, kernels, strict=True):
+        function = re.findall(r"\w+", re.split(r"[<(]", re.sub(r"<?unnamed>", "", theirs.name))[0])[-1:]
+        if function and function[0] not in ours.name:
+            raise Skip(f"ncu saw {theirs.name[:60]} where the profiler saw {ours.name[:60]}")
+    for theirs, ours in zip(counted, kernels, strict=True):
+        ours.ncu_dram_bytes, ours.ncu_tensor_instructions = theirs[1:]
+
+
+def add_to(kernels: list[Row], launches: Sequence[Launch]) -> Row:
+    """Adds the counters to a kernel table, and returns the step's columns."""
+    for kernel in kernels:
+        kernel |= counter_sums([launch for launch in launches if launch.name == kernel["name"]])
+    with_tensor_cores = sum(launch.time_ms for launch in launches if launch.ncu_tensor_instructions)
+    return {
+        "ncu_dram_bytes": sum(launch.ncu_dram_bytes or 0 for launch in launches),
+        "ncu_tensor_core_pct": 100 * with_tensor_cores / sum(launch.time_ms for launch in launches),
+    }

@@ -1,0 +1,67 @@
+"""A child's side of the records: columns, warnings, tables and failures."""
+
+from __future__ import annotations
+
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from sweeper.errors import one_line
+from sweeper.measure.error import Incorrect
+from sweeper.records import Row
+from sweeper.workload import Skip
+
+Send = Callable[[dict[str, Any]], None]
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory", "_ALLOC_FAILED")
+
+
+def failure(error: Exception) -> Row:
+    if isinstance(error, Skip | Incorrect):
+        return {"status": "skipped" if isinstance(error, Skip) else "incorrect", "error": str(error)}
+    traceback.print_exception(error)
+    full = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        p in str(error) for p in _OUT_OF_MEMORY
+    )
+    return {"status": "oom" if full else "error", "error": one_line(error)}
+
+
+class Reporter:
+    """Without a timer, a record is for all the phase's rows; without a phase, for all rows."""
+
+    def __init__(self, send: Send) -> None:
+        self.send, self.started = send, time.monotonic()
+
+    def update(self, columns: Row, phase: str | None = None, timer: str | None = None) -> None:
+        self.send({"kind": "columns", "phase": phase, "timer": timer, "columns": columns})
+
+    def warn(self, text: str, phase: str | None = None, timer: str | None = None) -> None:
+        self.send({"kind": "warning", "phase": phase, "timer": timer, "text": text})
+
+    def table(self, name: str, rows: list[Row], phase: str) -> None:
+        self.send({"kind": "table", "phase": phase, "name": name, "rows": rows})
+
+    def stage(self, text: str) -> None:
+        print(f"[{time.monotonic() - self.started:7.2f} s] {text}")
+        self.send({"kind": "stage", "text": text})
+
+    @contextmanager
+    def required(self, stage: str, phase: str | None = None, timer: str | None = None) -> Iterator[None]:
+        """A failure here becomes the status of the rows concerned."""
+        self.stage(stage)
+        try:
+            yield
+        except Exception as error:
+            self.update(failure(error), phase, timer)
+
+    @contextmanager
+    def optional(self, what: str, phase: str, timer: str | None = None) -> Iterator[None]:
+        """A failure here leaves nulls and one line of reason, and the timings stand."""
+        self.stage(f"taking {what} ({phase})")
+        try:
+            yield
+        except Exception as error:
+            self.warn(f"no {what}: {failure(error)['error']}", phase, timer)
