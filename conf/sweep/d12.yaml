@@ -1,5 +1,5 @@
 # @package _global_
-# The published GPT, dense beside remixed. Needs about 45 GB.
+# The published GPT, dense beside remixed. Needs about 35 GB.
 hydra:
   sweeper:
     params:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache
+from contextvars import copy_context
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -60,12 +62,12 @@ def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
             Tiling(128, wide, depth, 8, 6, False),
         ]
         options += [Tiling(128, 256, depth, 8, 3, False)] * (rows > 128)
-    specialized = [Tiling(128, tall, depth, 4, 4, True) for tall in (64, 128)]
+    specialized = [Tiling(128, 128, depth, 4, 4, True)]
     if fixed.warp_specialize:
         if not _uses_tma(weight, hidden) or arithmetic(weight.dtype) == "fp32":
             raise Unsupported("warp specialisation needs Hopper's Tensor Cores and rows aligned to 16 bytes")
         options = specialized
-    elif fixed == TUNED and rows > 32 and weight.element_size() == 2 and _uses_tma(weight, hidden):
+    elif fixed == TUNED and rows > 64 and weight.element_size() == 2 and _uses_tma(weight, hidden):
         options += specialized
     chosen = {name: value for name, value in fixed._asdict().items() if value is not None}
     return list(dict.fromkeys(option._replace(**chosen) for option in options))
@@ -118,6 +120,12 @@ def fused_sample(
         return _launch(weight, hidden, temperature, key, num_samples, return_logits, tiling)[:2]
 
 
+def _with_scratch(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Descriptors made in a kernel need memory. Run in a copied context, this leaves the caller's allocator."""
+    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=args[0].device))
+    launch(*args, **kwargs)
+
+
 def _launch(
     weight: Tensor,
     hidden: Tensor,
@@ -135,7 +143,7 @@ def _launch(
     tokens = weight.new_empty(rows, samples, dtype=torch.int64)
     logits = weight.new_empty(rows, V, dtype=torch.float32) if return_logits else None
     operands: Any = weight, hidden
-    if tma:
+    if tma and not specialize:
         operands = (
             TensorDescriptor.from_tensor(weight, [BV, BD]),
             TensorDescriptor.from_tensor(hidden, [BH, BD]),
@@ -143,8 +151,10 @@ def _launch(
     flops = {"fp32": rows * V * (2 if greedy else 6 + samples)}
     flops[arithmetic(weight.dtype)] = flops.get(arithmetic(weight.dtype), 0) + 2 * rows * V * D
     kernel, more = (sample_tiles_specialized, {}) if specialize else (sample_tiles, {"TMA": tma})
+    launch = kernel[(min(_card(weight.device)[0], tiles * cdiv(rows, BH)),)]
+    launch = partial(copy_context().run, _with_scratch, launch) if specialize else launch
     with declare("sample_tiles", flops, (weight, hidden, temperature, key), (scores, winners, logits)):
-        kernel[(min(_card(weight.device)[0], tiles * cdiv(rows, BH)),)](
+        launch(
             *operands, temperature, key, scores, winners, logits, rows, samples,
             V, D, dot_precision(weight.dtype), BV, BH, BD, num_warps=warps, num_stages=stages, **more,
         )  # fmt: skip

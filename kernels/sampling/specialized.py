@@ -30,13 +30,16 @@ def sample_tiles_specialized(
 ) -> None:
     TILES: tl.constexpr = (V + BV - 1) // BV
     row_tiles = tl.cdiv(rows, BH)
+    # Made here, not on the host: the pass halves the rows' box, and would leave a host's box whole.
+    weights = tl.make_tensor_descriptor(weight, [V, D], [D, 1], [BV, BD])
+    hiddens = tl.make_tensor_descriptor(hidden, [rows, D], [D, 1], [BH, BD])
     if key is not None:
         seed, scale = tl.load(key), 1 / tl.load(temperature).to(tl.float32)
     for work in tl.range(tl.program_id(0), TILES * row_tiles, tl.num_programs(0), warp_specialize=True):
         tile, first_row = work // row_tiles, work % row_tiles * BH
         total = tl.zeros((BH, BV), tl.float32)
         for start in range(0, D, BD):
-            h, w = hidden.load([first_row, start]), weight.load([tile * BV, start])
+            h, w = hiddens.load([first_row, start]), weights.load([tile * BV, start])
             total = tl.dot(h, w.T, total, input_precision=PRECISION)
 
         token, row = (tile * BV + tl.arange(0, BV))[None, :], first_row + tl.arange(0, BH)

@@ -86,8 +86,15 @@ def _with_scopes(prepare: Callable[[], Step], job: Job, stem: str) -> None:
         os.environ |= {"TRITON_KERNEL_OVERRIDE": "1", "TRITON_OVERRIDE_DIR": settings.ttgir_dir}
     import triton.profiler as proton
     import triton.profiler.language as language
+    from triton.profiler.hooks import InstrumentationHook
     from triton.runtime.cache import get_dump_manager
 
+    def exit_and_forget(hook: Any, metadata: Any, exit: Any = InstrumentationHook.exit) -> None:
+        """A kernel without scopes would get the last one's buffer, and Proton would divide by zero."""
+        exit(hook, metadata)
+        hook.buffer = None
+
+    InstrumentationHook.exit = exit_and_forget
     language.enable_semantic("triton")
     mode = proton.mode.Default(
         sampling_strategy="selective",

@@ -45,6 +45,7 @@ class _Server:
                 stderr=self.output,
                 start_new_session=True,  # Ctrl-C goes to the driver alone, which then hangs up
             )
+        self.used = False
         self.lines = self.channel.makefile("rb")
 
     def close(self) -> str:
@@ -52,9 +53,10 @@ class _Server:
         self.lines.close()
         self.channel.close()
         try:
-            self.process.wait(timeout=20)
+            self.process.wait(timeout=20 if self.used else 0)  # it may have a child to kill first
         except subprocess.TimeoutExpired:
             self.process.kill()
+            self.process.wait()
         with self.output:
             self.output.seek(0)
             return (self.output.read().decode(errors="replace").strip().splitlines() or ["no message"])[-1]
@@ -86,6 +88,7 @@ def run(
 ) -> Failure | None:
     """Passes each of the child's records to `receive`, as it arrives."""
     server = start()
+    server.used = True
     request = {"task": task, "arguments": arguments, "timeout_s": timeout_s, "log": str(log or os.devnull)}
     done, raised, stage = False, None, "starting"
     try:

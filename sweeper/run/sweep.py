@@ -23,6 +23,7 @@ from sweeper.run import children, task
 
 def run(words: Sequence[str], config_dirs: Sequence[Path], console: Console) -> int:
     """Returns the exit status."""
+    children.start()
     grid = plan(words, config_dirs)
     _vet(grid)
     wanted = {r: job for job in grid.jobs for m in job.methods for r in task.requests(job, m).values()}

@@ -15,18 +15,27 @@ HERE = Path(__file__).parent
 SIZES_MB = (1, 8, 64, 512)
 
 
-def build(case):
-    x = torch.randn(case.seq_len, case.d_model, dtype=case.dtype, device=case.device)
+def build(case, megabytes):
+    if case.method != "elementwise" and megabytes != SIZES_MB[-1]:
+        raise sweeper.Skip("measured once")
+    shape = (8192, 8192) if case.method == "product" else (megabytes * 2**19,)
+    x = torch.randn(shape, dtype=case.dtype, device=case.device)
     if case.method == "product":
-        return sweeper.Workload(torch.mm, (x, torch.randn_like(x).T))
-    return sweeper.Workload({"elementwise": torch.neg, "copy": torch.clone}[case.method], (x,))
+        return sweeper.Workload(torch.mm, (x, torch.randn_like(x).T), lambda a, b: a.double() @ b.double())
+    fn, reference = (
+        (torch.clone, lambda x: x.float()) if case.method == "copy" else (torch.neg, lambda x: -x.float())
+    )
+    return sweeper.Workload(fn, (x,), reference)
 
 
-def measured(out, *words):
-    fixed = "model=calibration", "phase=forward", "timer=graph_cold", "profile.enabled=false", f"out={out}"
-    command = [sys.executable, "-m", "sweeper", "--config-dir=conf", "device=cuda", *fixed, *words]
+def measured(out):
+    words = (
+        "--config-dir=conf model=calibration device=cuda phase=forward timer=graph_cold profile.enabled=false"
+    )
+    sizes = f"model.megabytes={','.join(map(str, SIZES_MB))}"
+    command = [sys.executable, "-m", "sweeper", *words.split(), sizes, f"out={out}"]
     subprocess.run(command, cwd=HERE, check=True, stdout=subprocess.DEVNULL)
-    return sweeper.load(out)
+    return sweeper.load(out).query("status == 'ok'")
 
 
 def profiled_us(megabytes, trace):
@@ -45,12 +54,11 @@ def profiled_us(megabytes, trace):
 
 
 def main(folder):
-    lengths = ",".join(str(512 * size) for size in SIZES_MB)
-    elementwise = measured(folder / "a", "method=elementwise", "d_model=1024", f"seq_len={lengths}")
-    copy = measured(folder / "b", "method=copy", "d_model=8192", "seq_len=65536").iloc[0]
-    product = measured(folder / "c", "method=product", "d_model=8192", "seq_len=8192").iloc[0]
+    rows = measured(folder / "out")
+    elementwise = rows[rows.method == "elementwise"]
+    copy, product = (rows[rows.method == method].iloc[0] for method in ("copy", "product"))
     print(f"{copy.device_name}, torch {copy.torch_version}\n  MB  graph_cold µs  profiler µs  difference")
-    for size, ms in zip(SIZES_MB, elementwise.sort_values("seq_len").median_ms, strict=True):
+    for size, ms in zip(SIZES_MB, elementwise.sort_values("model.megabytes").median_ms, strict=True):
         ours, theirs = 1e3 * ms, profiled_us(size, folder / "trace.json")
         print(f"{size:4} {ours:14.2f} {theirs:12.2f} {ours - theirs:+8.2f} µs {ours / theirs - 1:+.1%}")
     for name, row, rate, roof in (

@@ -57,8 +57,7 @@ def sampling(dtype):
         for tiling in launch.candidates(weight, hidden, launch.TUNED)[
             : None if dtype == torch.bfloat16 else 1
         ]:
-            if not (tiling.warp_specialize and tiling.block_h == 128):  # only some Triton releases build it
-                launch._launch(weight, hidden, meta(1), key, 1, key is None, tiling)
+            launch._launch(weight, hidden, meta(1), key, 1, key is None, tiling)
 
 
 def main(capability, name, dtypes):

@@ -1,0 +1,63 @@
+"""Records the operator traces in tests/data on a GPU: `python record_fixtures.py FOLDER`."""
+
+import gzip
+import json
+import statistics
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+from sweeper.measure import build, ceilings, device, host, profile, timers
+from sweeper.measure.marks import marking
+from sweeper.measure.recorder import Recorder
+from sweeper.measure.step import Step
+from sweeper.plan.grid import plan
+
+CASES = {
+    "s4_direct": "method=direct phase=forward",
+    "remixed": "model=remixed_linear method=materialized model.out_ratio=4 batch_size=16 seq_len=2048 d_model=768"
+    " phase=forward",
+    "remixed_backward": "model=remixed_linear method=materialized phase=forward_backward",
+}
+KEPT_ARGS = ("correlation", "Sequence number")
+
+
+def timed(words, card):
+    (job,) = plan(words.split(), []).jobs
+    step = Step.of(build.build(job, job.methods[0], card), job.phases[0], compile=False)
+    step.enter()
+    medians = {
+        name: statistics.median(timers.make(name, step, card, print)[0](40)) for name in ("graph", "wall")
+    }
+    return step, {"median_ms": medians, "host_ms": host.host_and_allocations(step, 5)["host_ms"]}
+
+
+def traced(step, card):
+    recorder, outputs = Recorder("bf16", annotate=True), []
+
+    def recorded():
+        with recorder.recording():
+            outputs.append(step())
+
+    step.enter()
+    with marking(step.module, 3) as marks, tempfile.NamedTemporaryFile(suffix=".json") as file:
+        profile.record(marks.whole(recorded), card, 1, Path(file.name), warm_up=marks.whole(step))
+        events = [
+            event for event in json.loads(Path(file.name).read_text())["traceEvents"] if event["ph"] == "X"
+        ]
+    for event in events:
+        event["args"] = {key: value for key, value in event.get("args", {}).items() if key in KEPT_ARGS}
+    temporaries = {key: shape for key, shape in recorder.described.items() if key not in recorder.alive()}
+    ops = [asdict(op) for op in recorder.ops]
+    return {"traceEvents": events, "ops": ops, "tree": asdict(marks.tree()), "temporaries": temporaries}
+
+
+if __name__ == "__main__":
+    card = device.select("cuda")
+    machine = device.describe(card)
+    machine |= ceilings.load(card, machine, again=False)
+    steps = {name: timed(words, card) for name, words in CASES.items()}
+    for name, (step, times) in steps.items():
+        fixture = times | traced(step, card) | {"machine": machine | {"device_uuid": None}}
+        Path(sys.argv[1], f"{name}.json.gz").write_bytes(gzip.compress(json.dumps(fixture).encode(), mtime=0))
