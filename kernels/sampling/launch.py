@@ -121,9 +121,10 @@ def fused_sample(
 
 
 def _with_scratch(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Descriptors made in a kernel need memory. Run in a copied context, this leaves the caller's allocator."""
-    triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device=args[0].device))
-    launch(*args, **kwargs)
+    """Descriptors made in a kernel need memory. A copied context leaves the caller's allocator alone."""
+    context, device = copy_context(), args[0].device
+    context.run(triton.set_allocator, lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
+    context.run(launch, *args, **kwargs)
 
 
 def _launch(
@@ -152,7 +153,7 @@ def _launch(
     flops[arithmetic(weight.dtype)] = flops.get(arithmetic(weight.dtype), 0) + 2 * rows * V * D
     kernel, more = (sample_tiles_specialized, {}) if specialize else (sample_tiles, {"TMA": tma})
     launch = kernel[(min(_card(weight.device)[0], tiles * cdiv(rows, BH)),)]
-    launch = partial(copy_context().run, _with_scratch, launch) if specialize else launch
+    launch = partial(_with_scratch, launch) if specialize else launch
     with declare("sample_tiles", flops, (weight, hidden, temperature, key), (scores, winners, logits)):
         launch(
             *operands, temperature, key, scores, winners, logits, rows, samples,

@@ -16,8 +16,8 @@ from sweeper.plan.grid import plan
 
 CASES = {
     "s4_direct": "method=direct phase=forward",
-    "remixed": "model=remixed_linear method=materialized model.out_ratio=4 batch_size=16 seq_len=2048 d_model=768"
-    " phase=forward",
+    "remixed": "model=remixed_linear method=materialized model.out_ratio=4"
+    " batch_size=16 seq_len=2048 d_model=768 phase=forward",
     "remixed_backward": "model=remixed_linear method=materialized phase=forward_backward",
 }
 KEPT_ARGS = ("correlation", "Sequence number")
