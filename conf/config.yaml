@@ -28,7 +28,7 @@ timing:
   repeats: null  # a fixed number of samples, in place of precision and the time limits
   warmup_s: 0.05
   min_s: 0.1
-  budget_s: 1.0
+  budget_s: 0.5
   precision: 0.01
 
 profile:

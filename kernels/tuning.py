@@ -14,7 +14,6 @@ from typing import Any, TypeVar
 
 import torch
 import triton
-from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
@@ -34,9 +33,9 @@ def fastest(
     kernel: Any,
     problem: Hashable,
     candidates: Callable[[], Sequence[T]],
-    run: Callable[[T], Callable[[], Tensor]],
+    run: Callable[[T], Any],
+    is_right: Callable[[T], bool],
 ) -> T:
-    """`run` launches a candidate and returns a function giving a result on which all must agree."""
     if INTERPRETED:
         return candidates()[0]
     key = kernel.__name__, problem, torch.cuda.current_device()
@@ -50,26 +49,25 @@ def fastest(
         elif torch.cuda.is_current_stream_capturing():
             return options[0]
         else:
-            index = _race(options, run)
+            index = _race(options, run, is_right)
             cache.put(json.dumps(index), "choice.json", binary=False)
         _chosen[key] = options[index]
     return _chosen[key]
 
 
-def _race(options: Sequence[T], run: Callable[[T], Callable[[], Tensor]]) -> int:
-    times, first, reason = {}, None, ""
+def _race(options: Sequence[T], run: Callable[[T], Any], is_right: Callable[[T], bool]) -> int:
+    times, reason = {}, ""
     for index, option in enumerate(options):
         try:
-            result = run(option)()
+            run(option)
+            if is_right(option):
+                times[index] = do_bench(partial(run, option), warmup=10, rep=40, return_mode="median")
+            reason = f"{option}: its results are wrong"
         except (OutOfResources, RuntimeError) as error:
             # Which tiles a compiler pass can handle differs between Triton releases.
             if not isinstance(error, OutOfResources) and "PassManager" not in str(error):
                 raise
             reason = f"{option}: {str(error).splitlines()[0]}"
-            continue
-        first = result if first is None else first
-        if torch.allclose(result, first, rtol=1e-3, atol=1e-3, equal_nan=True):
-            times[index] = do_bench(partial(run, option), warmup=10, rep=40, return_mode="median")
     if not times:
-        raise Unsupported(f"Triton cannot build {reason}")
+        raise Unsupported(f"Triton {triton.__version__} cannot build {reason}")
     return min(times, key=times.__getitem__)

@@ -76,11 +76,25 @@ def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
 def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
     """The fastest tiling for these shapes that agrees with `fixed`. Tuned on first use."""
 
-    def run(tiling: Tiling) -> Callable[[], Tensor]:
+    def run(tiling: Tiling, temperature: float = 1.0) -> tuple[Tensor, Tensor | None, Tensor]:
         # Its own key, so that tuning does not advance the caller's random stream.
-        one, key = weight.new_ones(1, dtype=torch.float32), weight.new_zeros(1, dtype=torch.int64)
-        scores = _launch(weight, hidden, one, key, 1, False, tiling)[2]
-        return lambda: scores.logsumexp(1)
+        key = weight.new_zeros(1, dtype=torch.int64)
+        return _launch(
+            weight, hidden, weight.new_full((1,), temperature, dtype=torch.float32), key, 1, False, tiling
+        )
+
+    def outcome(tiling: Tiling) -> Tensor:
+        """Each row's log-sum-exp, and the logit of a token drawn so cold that it must be the largest."""
+        tokens = run(tiling, 1e-6)[0][:, 0].clamp(0, len(weight) - 1)
+        return torch.stack([run(tiling)[2].logsumexp(1), (weight[tokens].float() * hidden).sum(1)])
+
+    def agrees(tiling: Tiling) -> bool:
+        """Triton's specialising pass has miscompiled this kernel, so it must match the plain one."""
+        if not tiling.warp_specialize:
+            return True
+        return torch.allclose(
+            outcome(tiling), outcome(candidates(weight, hidden, TUNED)[0]), 1e-3, 1e-3, True
+        )
 
     problem = (
         *weight.shape,
@@ -90,7 +104,7 @@ def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
         fixed,
     )
     with on_device(weight, hidden):
-        return fastest(sample_tiles, problem, lambda: candidates(weight, hidden, fixed), run)
+        return fastest(sample_tiles, problem, lambda: candidates(weight, hidden, fixed), run, agrees)
 
 
 def fused_sample(
@@ -151,7 +165,7 @@ def _launch(
         )
     flops = {"fp32": rows * V * (2 if greedy else 6 + samples)}
     flops[arithmetic(weight.dtype)] = flops.get(arithmetic(weight.dtype), 0) + 2 * rows * V * D
-    kernel, more = (sample_tiles_specialized, {}) if specialize else (sample_tiles, {"TMA": tma})
+    kernel, more = (sample_tiles_specialized, {"depth": D}) if specialize else (sample_tiles, {"TMA": tma})
     launch = kernel[(min(_card(weight.device)[0], tiles * cdiv(rows, BH)),)]
     launch = partial(_with_scratch, launch) if specialize else launch
     with declare("sample_tiles", flops, (weight, hidden, temperature, key), (scores, winners, logits)):

@@ -27,6 +27,7 @@ def sample_tiles_specialized(
     BV: tl.constexpr,
     BH: tl.constexpr,
     BD: tl.constexpr,
+    depth: tl.tensor,
 ) -> None:
     TILES: tl.constexpr = (V + BV - 1) // BV
     row_tiles = tl.cdiv(rows, BH)
@@ -38,11 +39,13 @@ def sample_tiles_specialized(
     for work in tl.range(tl.program_id(0), TILES * row_tiles, tl.num_programs(0), warp_specialize=True):
         tile, first_row = work // row_tiles, work % row_tiles * BH
         total = tl.zeros((BH, BV), tl.float32)
-        for start in range(0, D, BD):
+        for start in range(0, depth, BD):  # D, as a value, so that the loop is never folded away
             h, w = hiddens.load([first_row, start]), weights.load([tile * BV, start])
             total = tl.dot(h, w.T, total, input_precision=PRECISION)
 
-        token, row = (tile * BV + tl.arange(0, BV))[None, :], first_row + tl.arange(0, BH)
+        # Not from `first_row`: the pass adds the second group's offset to that and to the range as well.
+        row = (work - tile * row_tiles) * BH + tl.arange(0, BH)
+        token = (tile * BV + tl.arange(0, BV))[None, :]
         wide = row.to(tl.int64)
         if logits is not None:
             tl.store(logits + wide[:, None] * V + token, total, (token < V) & (row < rows)[:, None])

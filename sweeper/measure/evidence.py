@@ -22,6 +22,7 @@ from sweeper.records import Row
 from sweeper.workload import Cost, Skip, Workload
 
 SLOW_STEP_MS = 100
+COPY_SHARE_PCT = 10
 
 
 @dataclass
@@ -149,6 +150,12 @@ class Evidence:
         self.report.table("kernels", self.kernel_rows, self.phase)
         gaps = kernels.gaps_and_syncs(trace) if self.on_cuda and self.wants("host") else {}
         self.report.update(kernels.totals(self.kernel_rows) | gaps, self.phase)
+        if sum(k["share_pct"] or 0 for k in self.kernel_rows if k["kind"] == "memcpy") > COPY_SHARE_PCT:
+            for timer in ("graph", "graph_cold"):
+                text = (
+                    "much of this step is cudaMemcpy, which can replay slower than it runs: see timer=events"
+                )
+                self.report.warn(text, self.phase, timer)
         self.path("profile.txt").write_text(kernels.as_text(self.kernel_rows) + "\n")
 
     def _modules(self) -> None:

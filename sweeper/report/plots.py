@@ -68,7 +68,7 @@ def _slowest(results: Results, rows: list[Row], also: list[str], most: int) -> l
 def _heading(rows: Sequence[Row], source: str, *more: str) -> tuple[str, str]:
     source = f"timer {source} ({style.TIMER_NAMES[source]})" if source in style.TIMER_NAMES else source
     parts = printable(rows[0]["device_name"]), source, layout.fixed_label(rows), *more
-    return ", ".join(distinct(rows, "model")), "  ·  ".join(filter(None, parts))
+    return ", ".join(distinct(rows, "model")), "\u00a0\u00a0·  ".join(filter(None, parts))
 
 
 def _pages(draw: Draw, rows: list[Row], looks: style.Looks, stem: str) -> Iterator[tuple[str, Figure]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -100,20 +101,21 @@ def roofs(ax: Axes, ceilings: Row, rows: Sequence[Row], limits: tuple[float, ...
     left, right, bottom, top = limits
     ax.set(xscale="log", yscale="log", xlim=(left, right), ylim=(bottom, top))
     ax.set(xlabel="arithmetic intensity (FLOP/byte)", ylabel="TFLOP/s")
-    labelled: list[float] = []
-    for kind in _types(ceilings, rows):
+    above = math.inf
+    for kind in sorted(_types(ceilings, rows), key=lambda kind: -ceilings[f"peak_tflops_{kind}"]):
         for source, line in (("peak", "-"), ("datasheet", ":")):
             peak, bandwidth = ceilings[f"{source}_tflops_{kind}"], ceilings[f"{source}_gb_per_s"]
             if peak:
                 xs = np.array(sorted([left, 1e3 * peak / bandwidth, right]))
                 ax.plot(xs, np.minimum(xs * bandwidth / 1e3, peak), color=GREY, ls=line, lw=1.3)
         peak, sheet = ceilings[f"peak_tflops_{kind}"], ceilings[f"datasheet_tflops_{kind}"]
-        crowded = any(0.5 < peak / other < 2 for other in labelled)
-        shift = (0, -13 if peak <= min(labelled) else 14) if crowded else (0, 3)
         text = f"{kind} {digits(peak)}" + (f" of {sheet:g}" if sheet else "")
-        anchor = (right, peak if crowded else sheet or peak)
-        ax.annotate(text, anchor, shift, textcoords="offset points", ha="right", color=GREY, size=10)
-        labelled.append(peak)
+        # Below its line when the roof above leaves no room.
+        height, shift = (peak, -13) if above < 3 * peak else (sheet or peak, 3)
+        ax.annotate(
+            text, (right, height), (0, shift), textcoords="offset points", ha="right", color=GREY, size=10
+        )
+        above = peak
     sheet = ceilings["datasheet_gb_per_s"]
     text = f"memory {digits(ceilings['peak_gb_per_s'])}" + (f" of {sheet:,.0f}" if sheet else "") + " GB/s"
     ax.text(0.02, 0.97, text, transform=ax.transAxes, va="top", color=GREY, size=10)

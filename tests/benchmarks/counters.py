@@ -95,6 +95,7 @@ def modelled_bytes(measured):
 
 
 if __name__ == "__main__":
+    sys.stdout.reconfigure(line_buffering=True)
     print(torch.cuda.get_device_name())
     for name in sys.argv[1:]:
         {"classes": classes, "bytes": modelled_bytes}[name](measure(SWEEPS[name]))

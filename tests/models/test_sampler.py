@@ -132,6 +132,15 @@ def test_a_cold_temperature_picks_the_largest_logit(tiling):
     assert torch.equal(sample(weight, hidden, temperature, greedy=True, tiling=tiling), tokens)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", [None, SPECIALIZED])
+def test_many_tiles_for_each_program(tiling):
+    weight, hidden, temperature = problem(40_001, 328, 201, torch.bfloat16, temperature=1e-6)
+    tokens, logits = sample(weight, hidden, temperature, return_logits=True, tiling=tiling)
+    assert error(logits, hidden.double() @ weight.double().T) < 1e-5
+    assert (logits.amax(1, keepdim=True) - logits.gather(1, tokens)).max() < 1e-4
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_seeds(method):
     arguments = (*problem(200, 16, 16), method, 4)
