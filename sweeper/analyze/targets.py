@@ -117,6 +117,7 @@ def rank(found: Sequence[Row], result: Mapping[str, Any]) -> list[Row]:
 
     def saved(row: Row) -> float:
         on_device, fewer = max(row["time_ms"] * scale - row["floor_ms"], 0), row["launches_saved"] / count
+        fewer *= row["kind"] == "chain"  # one operator costs the host one call, however many kernels it has
         return min(step * fewer, idle + on_device) if host_bound else on_device + idle * fewer
 
     overhead = idle + launches["fixed_ms"] * scale
