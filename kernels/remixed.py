@@ -94,7 +94,12 @@ def _tiling(outputs: int, dtype: torch.dtype) -> dict[str, int]:
     """Four 64-token accumulators take 128 registers a thread, and the mixed tiles most of the rest."""
     if dtype == torch.float32:
         return {"BO": block(outputs, 64), "BM": 16, "num_warps": 8, "num_stages": 2}
-    return {"BO": block(outputs, 128), "BM": 32, "num_warps": 8 if outputs > 64 else 4, "num_stages": 3}
+    # A third stage of all the templates fits Hopper's shared memory only.
+    hopper = (
+        not triton.knobs.runtime.interpret and triton.runtime.driver.active.get_current_target().arch == 90
+    )
+    warps = 8 if outputs > 64 else 4
+    return {"BO": block(outputs, 128), "BM": 32, "num_warps": warps, "num_stages": 3 if hopper else 2}
 
 
 def remixed_product(
