@@ -152,9 +152,7 @@ class Evidence:
         self.report.update(kernels.totals(self.kernel_rows) | gaps, self.phase)
         if sum(k["share_pct"] or 0 for k in self.kernel_rows if k["kind"] == "memcpy") > COPY_SHARE_PCT:
             for timer in ("graph", "graph_cold"):
-                text = (
-                    "much of this step is cudaMemcpy, which can replay slower than it runs: see timer=events"
-                )
+                text = "much of this step is cudaMemcpy, which can be slower in a graph: see timer=events"
                 self.report.warn(text, self.phase, timer)
         self.path("profile.txt").write_text(kernels.as_text(self.kernel_rows) + "\n")
 

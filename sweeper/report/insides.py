@@ -44,12 +44,12 @@ def has_times(results: Results, row: Row) -> bool:
 
 
 def operator_roofline(results: Results, rows: Sequence[Row], name: str, subtitle: str) -> Figure | None:
-    """A panel for each row. Area is the operator's share of the time."""
+    """A panel for each row. Area is the share of the time."""
     tables = [[op for op in results.details("ops", row) if op["time_ms"]] for row in rows]
     wholes = [sum(op["time_ms"] for op in ops) for ops in tables]
+    slowest = 2e-4 * (rows[0]["peak_tflops_fp32"] or 0) * 1e9  # FLOPs a ms; below, the axis would be all tail
     drawn = [
-        [op for op in ops if op["flops"] and op["bytes"] and op["time_ms"] >= 0.002 * whole]
-        for ops, whole in zip(tables, wholes, strict=True)
+        [op for op in ops if op["bytes"] and (op["flops"] or 0) > slowest * op["time_ms"]] for ops in tables
     ]
     every = [op for ops in drawn for op in ops]
     if not every or not rows[0]["peak_gb_per_s"]:
@@ -60,7 +60,8 @@ def operator_roofline(results: Results, rows: Sequence[Row], name: str, subtitle
     limits = roofline.frame(
         rows[0], every, [(op["flops"] / op["bytes"], op["flops"] / op["time_ms"] / 1e9) for op in every]
     )
-    colours, keys = _palette([_by_operator(ops) for ops in drawn]), swept_keys(results.rows)
+    colours, keys = _palette([_by_operator(ops) for ops in drawn]), swept_keys(rows)
+    limits = (*limits[:3], 8 * limits[3])  # room for the roofs' names
     for ax, row, ops, whole in zip(axes, rows, drawn, wholes, strict=True):
         left_out = max(0, 1 - sum(op["time_ms"] for op in ops) / whole)
         ax.set_title(style.wrapped(f"{series_label(row)} {point_label(row, keys)}", len(rows)), size=11)

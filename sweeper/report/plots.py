@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from multiprocessing import get_context
+from multiprocessing.context import ForkProcess
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -27,12 +30,21 @@ def draw_all(results: Results, folder: Path) -> list[Path]:
     timed = [row for row in results.rows if row["status"] == "ok"]
     looks, paths = style.Looks(timed), []
     devices = grouped(timed, ["device_name"])
+    saving: list[ForkProcess] = []
     with style.styled():
         for (device,), rows in devices.items():
             for name, figure in _figures(results, rows, looks):
                 stem = folder / (name + (f"_{slug(device)}" if len(devices) > 1 else ""))
-                style.save(figure, stem, FORMATS)
+                # Rendering takes a second a figure. A fork gets the figure without pickling it.
+                saving.append(get_context("fork").Process(target=style.save, args=(figure, stem, FORMATS)))
+                saving[-1].start()
+                if len(saving) >= (most := min(os.cpu_count() or 1, 8)):
+                    saving[-most].join()
                 paths.append(Path(f"{stem}.png"))
+    for process, path in zip(saving, paths, strict=True):
+        process.join()
+        if process.exitcode:
+            raise OSError(f"could not draw {path}")
     return paths
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -101,7 +102,7 @@ def roofs(ax: Axes, ceilings: Row, rows: Sequence[Row], limits: tuple[float, ...
     left, right, bottom, top = limits
     ax.set(xscale="log", yscale="log", xlim=(left, right), ylim=(bottom, top))
     ax.set(xlabel="arithmetic intensity (FLOP/byte)", ylabel="TFLOP/s")
-    above = math.inf
+    above, listed = math.inf, []
     for kind in sorted(_types(ceilings, rows), key=lambda kind: -ceilings[f"peak_tflops_{kind}"]):
         for source, line in (("peak", "-"), ("datasheet", ":")):
             peak, bandwidth = ceilings[f"{source}_tflops_{kind}"], ceilings[f"{source}_gb_per_s"]
@@ -110,14 +111,24 @@ def roofs(ax: Axes, ceilings: Row, rows: Sequence[Row], limits: tuple[float, ...
                 ax.plot(xs, np.minimum(xs * bandwidth / 1e3, peak), color=GREY, ls=line, lw=1.3)
         peak, sheet = ceilings[f"peak_tflops_{kind}"], ceilings[f"datasheet_tflops_{kind}"]
         text = f"{kind} {digits(peak)}" + (f" of {sheet:g}" if sheet else "")
-        # Below its line when the roof above leaves no room.
+        # Below its line when the roof above leaves no room; in the corner when no roof has any.
         height, shift = (peak, -13) if above < 3 * peak else (sheet or peak, 3)
-        ax.annotate(
-            text, (right, height), (0, shift), textcoords="offset points", ha="right", color=GREY, size=10
-        )
+        if top / bottom > 2e4:
+            listed.append(text)
+        else:
+            place: Any = {"textcoords": "offset points", "ha": "right", "color": GREY, "size": 10}
+            ax.annotate(text, (right, height), (0, shift), **place)
         above = peak
     sheet = ceilings["datasheet_gb_per_s"]
     text = f"memory {digits(ceilings['peak_gb_per_s'])}" + (f" of {sheet:,.0f}" if sheet else "") + " GB/s"
-    ax.text(0.02, 0.97, text, transform=ax.transAxes, va="top", color=GREY, size=10)
+    ax.text(
+        0.02,
+        0.97,
+        "\n".join([text, ", ".join(listed)]).strip(),
+        transform=ax.transAxes,
+        va="top",
+        color=GREY,
+        size=10,
+    )
     style.log_ticks(ax.xaxis)
     style.log_ticks(ax.yaxis)

@@ -120,8 +120,9 @@ def log_ticks(axis: Axis) -> None:
 
 def save(figure: Figure, stem: Path, formats: Sequence[str]) -> None:
     stem.parent.mkdir(parents=True, exist_ok=True)
-    figure.draw_without_rendering()
-    figure.set_layout_engine("none")  # laying out is the slow part, and once serves every format
+    if (engine := figure.get_layout_engine()) is not None:
+        engine.execute(figure)
+    figure.set_layout_engine(None)  # laying out is the slow part, and once serves every format
     for suffix in formats:
         metadata = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}.get(suffix)
         figure.savefig(f"{stem}.{suffix}", dpi=125, metadata=metadata)
