@@ -1,4 +1,6 @@
 import json
+import shutil
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -65,3 +67,15 @@ def test_a_newer_schema_is_refused(tmp_path):
 def test_a_folder_without_results_is_refused(tmp_path):
     with pytest.raises(Refused, match="holds no sweep"):
         load(tmp_path)
+
+
+def test_schema_1_opens_whole_and_survives_a_merge(tmp_path):
+    stored = Path(__file__).parent / "data" / "schema_1"
+    shutil.copytree(stored, tmp_path, dirs_exist_ok=True)
+    save(tmp_path, "later")
+    Store(tmp_path).merge()
+    for path in stored.glob("*.parquet"):
+        original = pq.read_table(path)
+        merged = Store(tmp_path).table(path.stem).select(original.column_names)
+        assert merged.to_pylist()[: len(original)] == original.to_pylist()
+    assert len(load(tmp_path)) == 9

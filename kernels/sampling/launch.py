@@ -62,13 +62,11 @@ def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
             Tiling(128, wide, depth, 8, 6, False),
         ]
         options += [Tiling(128, 256, depth, 8, 3, False)] * (rows > 128)
-    specialized = [Tiling(128, 128, depth, 4, 4, True)]
+    # Only on request: Triton's specialising pass has miscompiled this kernel's draws.
     if fixed.warp_specialize:
         if not _uses_tma(weight, hidden) or arithmetic(weight.dtype) == "fp32":
             raise Unsupported("warp specialisation needs Hopper's Tensor Cores and rows aligned to 16 bytes")
-        options = specialized
-    elif fixed == TUNED and rows > 64 and weight.element_size() == 2 and _uses_tma(weight, hidden):
-        options += specialized
+        options = [Tiling(128, 128, depth, 4, 4, True)]
     chosen = {name: value for name, value in fixed._asdict().items() if value is not None}
     return list(dict.fromkeys(option._replace(**chosen) for option in options))
 
@@ -89,7 +87,7 @@ def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
         return torch.stack([run(tiling)[2].logsumexp(1), (weight[tokens].float() * hidden).sum(1)])
 
     def agrees(tiling: Tiling) -> bool:
-        """Triton's specialising pass has miscompiled this kernel, so it must match the plain one."""
+        """The specialised kernel must match the plain one."""
         if not tiling.warp_specialize:
             return True
         return torch.allclose(

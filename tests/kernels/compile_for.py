@@ -58,6 +58,9 @@ def sampling(dtype):
             : None if dtype == torch.bfloat16 else 1
         ]:
             launch._launch(weight, hidden, meta(1), key, 1, key is None, tiling)
+        if h == 256 and dtype == torch.bfloat16:
+            (specialized,) = launch.candidates(weight, hidden, launch.Tiling(warp_specialize=True))
+            launch._launch(weight, hidden, meta(1), key, 1, False, specialized)
 
 
 def main(capability, name, dtypes):
