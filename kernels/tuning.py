@@ -62,7 +62,8 @@ def _race(options: Sequence[T], run: Callable[[T], Any], is_right: Callable[[T],
             run(option)
             if is_right(option):
                 times[index] = do_bench(partial(run, option), warmup=10, rep=40, return_mode="median")
-            reason = f"{option}: its results are wrong"
+            else:
+                reason = f"{option}: its results are wrong"
         except (OutOfResources, RuntimeError) as error:
             # Which tiles a compiler pass can handle differs between Triton releases.
             if not isinstance(error, OutOfResources) and "PassManager" not in str(error):

@@ -17,12 +17,11 @@ class Results:
     """`rows` has one row per point. The detail tables stay in Arrow until a row's share is asked for."""
 
     def __init__(self, folders: Sequence[Path]) -> None:
-        self.folders = list(folders)
-        self.runs: list[Row] = []
+        runs: list[Row] = []
         for folder in folders:
             table = Store(folder).table("results").drop_columns(["samples_ms"])
-            self.runs += [row | {"folder": str(folder)} for row in table.to_pylist()]
-        self.rows = collapse(self.runs)
+            runs += [row | {"folder": str(folder)} for row in table.to_pylist()]
+        self.rows = collapse(runs)
         self._details: dict[tuple[str, str], tuple[pa.Table, dict[tuple[str, str], list[int]]]] = {}
 
     def details(self, name: str, row: Row) -> list[Row]:

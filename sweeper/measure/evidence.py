@@ -9,11 +9,10 @@ from pathlib import Path
 import torch
 
 from sweeper.analyze import kernels, scopes, targets
-from sweeper.analyze.modules import module_table
 from sweeper.analyze.ops import Launch, Op, coverage_pct, op_table
 from sweeper.measure import activity, build, compiling, cost, host, ncu, profile, solo
 from sweeper.measure.card import Card
-from sweeper.measure.marks import marking
+from sweeper.measure.marks import module_times
 from sweeper.measure.recording import record_ops
 from sweeper.measure.reporter import Reporter
 from sweeper.measure.step import Step
@@ -159,9 +158,9 @@ class Evidence:
     def _modules(self) -> None:
         if self.fused:
             raise Skip("torch.compile fuses across modules")
-        with marking(self.step.module, self.job.profile.module_depth) as marks:
-            trace = profile.record(marks.whole(self.step), self.device, 1 if self.on_cuda else self.steps)
-        self.report.table("modules", module_table(trace, marks.tree(), self.on_cuda), self.phase)
+        depth, steps = self.job.profile.module_depth, 1 if self.on_cuda else self.steps
+        table = module_times(self.step, self.step.module, self.device, depth, steps)
+        self.report.table("modules", table, self.phase)
 
     def _ncu(self) -> None:
         counters = ncu.counters([solo.request(self.job, self.method, self.phase)], self.path("ncu.csv"))

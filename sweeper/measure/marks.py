@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from sweeper.analyze.modules import MODULE_PREFIX, ModuleCall, ModuleTree
+from sweeper.analyze.modules import MODULE_PREFIX, ModuleCall, ModuleTree, module_table
+from sweeper.measure import profile
+from sweeper.records import Row
 
 
 class Marks:
@@ -76,3 +78,12 @@ def marking(root: nn.Module | None, depth: int) -> Iterator[Marks]:
             stack.enter_context(module.register_forward_pre_hook(partial(marks.enter, path), prepend=True))
             stack.enter_context(module.register_forward_hook(marks.leave, always_call=True))
         yield marks
+
+
+def module_times(
+    step: Callable[[], Any], root: nn.Module | None, device: torch.device, depth: int, steps: int
+) -> list[Row]:
+    """The modules table, from a profile of its own."""
+    with marking(root, depth) as marks:
+        trace = profile.record(marks.whole(step), device, steps)
+    return module_table(trace, marks.tree(), device.type == "cuda")

@@ -11,10 +11,9 @@ import torch
 from torch import nn
 
 from sweeper.analyze import kernels, ops, targets
-from sweeper.analyze.modules import module_table
 from sweeper.measure import ceilings, host, profile, timers
 from sweeper.measure import device as devices
-from sweeper.measure.marks import marking
+from sweeper.measure.marks import module_times
 from sweeper.measure.recording import record_ops
 from sweeper.plan.values import whole
 from sweeper.records import Row
@@ -53,9 +52,7 @@ def profile_step(
         found = targets.of_kernels(tables["kernels"], row)
     else:
         if module is not None:
-            with marking(module, MODULE_DEPTH) as marks:
-                by_module = profile.record(marks.whole(step), device, 1)
-            tables["modules"] = module_table(by_module, marks.tree(), on_cuda)
+            tables["modules"] = module_times(step, module, device, MODULE_DEPTH, 1)
         recording = record_ops(step, module, device, "fp32", True, MODULE_DEPTH)
         tables["ops"], found = ops.op_table(recording.ops, row), recording.candidates(row)
         row |= ops.total(recording.ops) | {"cost_coverage_pct": ops.coverage_pct(recording.ops)}
