@@ -18,7 +18,9 @@ calibrate: setup
 	$(BIN)/python tests/benchmarks/calibrate.py
 
 counters: setup
-	$(BIN)/python tests/benchmarks/counters.py bytes classes
+	$(BIN)/python tests/benchmarks/counters.py bytes
+	$(BIN)/python tests/benchmarks/counters.py classes bf16
+	$(BIN)/python tests/benchmarks/counters.py classes fp32
 
 setup: .venv/.installed
 

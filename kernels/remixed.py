@@ -15,6 +15,7 @@ from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision, on_d
 from sweeper.workload import declare
 
 GROUP = tl.constexpr(4)
+PANEL_BYTES = 10 * 2**20
 
 
 @triton.jit
@@ -54,10 +55,15 @@ def remix(
     BT: tl.constexpr,
     BO: tl.constexpr,
     BM: tl.constexpr,
+    PANEL: tl.constexpr,
 ) -> None:
     """Computes yᵀ = W hᵀ for GROUP tiles of tokens: only wgmma's left operand can come from registers."""
-    first = tl.program_id(0) // tl.cdiv(O, BO) * GROUP
-    o = tl.program_id(0) % tl.cdiv(O, BO) * BO + tl.arange(0, BO)
+    # All tokens pass one panel of templates before the next, so that the panel stays in L2.
+    each = tl.cdiv(tiles, GROUP) * PANEL
+    panel, within = tl.program_id(0) // each, tl.program_id(0) % each
+    width = tl.minimum(PANEL, tl.cdiv(O, BO) - panel * PANEL)
+    first = within // width * GROUP
+    o = (panel * PANEL + within % width) * BO + tl.arange(0, BO)
     places = [_tokens(first + g, tiles, length, CHUNK, BT) for g in (0, 1, 2, 3)]
     totals = [tl.zeros((BO, BT), tl.float32) for g in (0, 1, 2, 3)]
     for start in range(0, M, BM):
@@ -136,7 +142,10 @@ def remixed_product(
     flops = {"fp32": 2 * tiles * K * O * M + y.numel() * (7 if rank else 1)}
     flops[arithmetic(h.dtype)] = flops.get(arithmetic(h.dtype), 0) + 2 * y.numel() * (M + rank)
     reads = h, alpha, *operands, bias
-    with on_device(*(t for t in reads if t is not None)), declare("remix", flops, reads, (y,)):
+    panel = max(1, PANEL_BYTES // (K * tiling["BO"] * M * h.element_size()))
+    given = [t for t in reads if t is not None]
+    moved = sum(t.nbytes for t in (*given, y)) + h.nbytes * (cdiv(O, panel * tiling["BO"]) - 1)
+    with on_device(*given), declare("remix", flops, reads, (y,), moved):
         remix[(cdiv(tiles, GROUP.value) * cdiv(O, tiling["BO"]),)](
             *reads,
             y,
@@ -150,6 +159,7 @@ def remixed_product(
             chunk,
             dot_precision(h.dtype),
             BT,
+            PANEL=panel,
             **tiling,
         )
     return y

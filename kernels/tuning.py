@@ -35,6 +35,7 @@ def fastest(
     candidates: Callable[[], Sequence[T]],
     run: Callable[[T], Any],
     is_right: Callable[[T], bool],
+    needs_check: Callable[[T], bool] = lambda option: False,
 ) -> T:
     if INTERPRETED:
         return candidates()[0]
@@ -47,12 +48,19 @@ def fastest(
         if path := cache.get_file("choice.json"):
             index = json.loads(Path(path).read_text())
         elif torch.cuda.is_current_stream_capturing():
-            return options[0]
+            return _untuned(options, needs_check)
         else:
             index = _race(options, run, is_right)
             cache.put(json.dumps(index), "choice.json", binary=False)
         _chosen[key] = options[index]
     return _chosen[key]
+
+
+def _untuned(options: Sequence[T], needs_check: Callable[[T], bool]) -> T:
+    """Nothing can be timed or checked during a capture."""
+    if needs_check(options[0]):
+        raise Unsupported(f"{options[0]} must be called once before it is captured in a CUDA graph")
+    return options[0]
 
 
 def _race(options: Sequence[T], run: Callable[[T], Any], is_right: Callable[[T], bool]) -> int:

@@ -62,11 +62,12 @@ def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
             Tiling(128, wide, depth, 8, 6, False),
         ]
         options += [Tiling(128, 256, depth, 8, 3, False)] * (rows > 128)
-    # Only on request: Triton's specialising pass has miscompiled this kernel's draws.
-    if fixed.warp_specialize:
-        if not _uses_tma(weight, hidden) or arithmetic(weight.dtype) == "fp32":
-            raise Unsupported("warp specialisation needs Hopper's Tensor Cores and rows aligned to 16 bytes")
-        options = [Tiling(128, 128, depth, 4, 4, True)]
+    if _uses_tma(weight, hidden) and arithmetic(weight.dtype) != "fp32":
+        options.append(Tiling(128, 128, depth, 4, 4, True))
+    if fixed.warp_specialize is not None:
+        options = [option for option in options if option.warp_specialize == fixed.warp_specialize]
+    if not options:
+        raise Unsupported("warp specialisation needs Hopper's Tensor Cores and rows aligned to 16 bytes")
     chosen = {name: value for name, value in fixed._asdict().items() if value is not None}
     return list(dict.fromkeys(option._replace(**chosen) for option in options))
 
@@ -102,7 +103,8 @@ def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
         fixed,
     )
     with on_device(weight, hidden):
-        return fastest(sample_tiles, problem, lambda: candidates(weight, hidden, fixed), run, agrees)
+        options = partial(candidates, weight, hidden, fixed)
+        return fastest(sample_tiles, problem, options, run, agrees, lambda tiling: tiling.warp_specialize)
 
 
 def fused_sample(

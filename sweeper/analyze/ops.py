@@ -41,6 +41,7 @@ class Op:
     backward: bool = False
     time_ms: float | None = None
     kernels: list[Launch] = field(default_factory=list)
+    extra_bytes: float = 0  # rereads and hidden passes: it moves them, and a perfect kernel would not
 
     @property
     def has_flops(self) -> bool:
@@ -52,7 +53,7 @@ class Op:
             return self.declared_bytes
         if self.kind == "opaque" or not (self.reads or self.writes):
             return None
-        return sum(self.reads.values()) + sum(self.writes.values())
+        return sum(self.reads.values()) + sum(self.writes.values()) + self.extra_bytes
 
 
 def flop_columns(flops: Mapping[str, float] | None) -> Row:
@@ -73,9 +74,10 @@ def total(ops: Sequence[Op]) -> Row:
 
 
 def limits_ms(ops: Sequence[Op], ceilings: Row) -> tuple[float, float] | None:
-    """The time that their arithmetic takes at the roof, and the time that their bytes take."""
+    """The time that their arithmetic takes at the roof, and the time that their least bytes take."""
     work = total(ops)
-    compute, memory = compute_ms(work, ceilings), memory_ms(work["bytes"], ceilings)
+    least = work["bytes"] and work["bytes"] - sum(op.extra_bytes for op in ops)
+    compute, memory = compute_ms(work, ceilings), memory_ms(least, ceilings)
     return None if compute is None or memory is None else (compute, memory)
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from sweeper.analyze.chains import Chain, find_chains
 from sweeper.analyze.modules import role
 from sweeper.analyze.ops import Op, floor_ms, launch_ms, limits_ms
+from sweeper.analyze.roofline import memory_ms
 from sweeper.records import Row
 
 MOST_TARGETS = 20
@@ -67,12 +68,12 @@ def _operator(op: Op, floor: float) -> Row:
         "name": _short(op),
         "detail": op.shapes,
         "floor_ms": floor,
-        "bytes_saved": 0,
+        "bytes_saved": op.extra_bytes,
     }
 
 
 def _fusion(chain: Chain, temporaries: Mapping[int, str], ceilings: Row) -> Row:
-    compute, memory = limits_ms(chain.ops, ceilings) or (0, 0)
+    compute, _ = limits_ms(chain.ops, ceilings) or (0, 0)
     moved = sum(op.bytes or 0 for op in chain.ops)
     return _place(chain.ops) | {
         "kind": "chain",
@@ -80,7 +81,7 @@ def _fusion(chain: Chain, temporaries: Mapping[int, str], ceilings: Row) -> Row:
         "detail": chain.ops[0].shapes
         if chain.largest is None
         else f"never writes {temporaries[chain.largest]}",
-        "floor_ms": max(compute, memory * chain.fused_bytes / moved, launch_ms(ceilings)),
+        "floor_ms": max(compute, memory_ms(chain.fused_bytes, ceilings) or 0, launch_ms(ceilings)),
         "bytes_saved": moved - chain.fused_bytes,
     }
 

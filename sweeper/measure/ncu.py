@@ -23,14 +23,18 @@ class Counters(NamedTuple):
     tensor_instructions: float
 
 
+def command(path: Path) -> list[str]:
+    # By default ncu would lock the card's clocks. It expands % in a file name.
+    options = f"--clock-control none --csv --print-units base --metrics {BYTES},{TENSOR}".split()
+    return ["ncu", *options, "--log-file", str(path).replace("%", "%%")]
+
+
 def counters(requests: list[dict[str, Any]], path: Path) -> list[Counters]:
     if shutil.which("ncu") is None:
         raise Skip("ncu is not on the PATH")
-    # By default ncu would lock the card's clocks. It expands % in a file name.
-    wrapper = "ncu --clock-control none --profile-from-start off --csv --print-units base --metrics".split()
     path.unlink(missing_ok=True)
     try:
-        solo.run([*wrapper, f"{BYTES},{TENSOR}", "--log-file", str(path).replace("%", "%%")], "ncu", requests)
+        solo.run([*command(path), "--profile-from-start", "off"], "ncu", requests)
     except Skip:
         parse(path.read_text(errors="replace") if path.exists() else "")  # ncu's own error says more
         raise

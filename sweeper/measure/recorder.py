@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sweeper.analyze.ops import OP_PREFIX, Op
-from sweeper.measure import flops
+from sweeper.measure import flops, traffic
 from sweeper.measure.tensors import nbytes, tensors
 from sweeper.workload import Cost, listeners
 
@@ -201,17 +201,10 @@ class Recorder(TorchDispatchMode):
             writes = self._sizes(mutated, limit=nbytes(inputs[-1]))
             reads |= writes
         work = flops.count(func, args, kwargs, named, result)
-        kind = flops.family(func)
-        self._add(
-            Op(
-                f"{func.namespace}::{func.overloadpacket.__name__}",
-                _shapes(inputs),
-                work,
-                reads,
-                writes,
-                kind,
-            )
-        )
+        chip = traffic.chip_of(inputs[0].device) if inputs and work is not None else None
+        extra = traffic.extra_bytes(name, named, fresh + mutated, chip)
+        full_name, kind = f"{func.namespace}::{func.overloadpacket.__name__}", flops.family(func)
+        self._add(Op(full_name, _shapes(inputs), work, reads, writes, kind, extra_bytes=extra))
 
 
 def _shapes(group: Sequence[Tensor]) -> str:

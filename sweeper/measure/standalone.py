@@ -35,9 +35,13 @@ def profile_step(
         trace_path.parent.mkdir(parents=True, exist_ok=True)
     for _ in range(warmup):
         step()
+    before = _current_device()
+    samples = timers.wall(step, before)(1)
     device = _current_device()
-    row: Row = {"timer": "wall", "median_ms": statistics.median(timers.wall(step, device)(active))}
-    device = _current_device()
+    # A first call that opened CUDA was not waited for.
+    samples = samples if device == before else []
+    samples += timers.wall(step, device)(active - len(samples))
+    row: Row = {"timer": "wall", "median_ms": statistics.median(samples)}
     if device.type == "cuda":
         row |= host.host_and_allocations(step, 1)
     tables = {"lines": host.by_line(step, device, 1)} if with_stack else {}

@@ -1,8 +1,9 @@
 """Sets the Tensor Core classes and the byte model beside Nsight Compute. Needs a GPU: `make counters`.
 
-It does what `profile.ncu=true` does, but starts ncu once for all the cases.
+It does what `profile.ncu=true` does, but starts ncu once for many cases.
 """
 
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -16,86 +17,94 @@ from sweeper.measure.recording import record_ops
 from sweeper.measure.step import Step
 from sweeper.plan.grid import plan
 
-TRAINING = "dtype=bf16,fp32 phase=forward_backward"
-FORWARD = "dtype=bf16,fp32 phase=forward"
+TRAINED = "s4_dplr,remixed_linear,dense_linear,remixed_gpt,dense_gpt"
 WIDE = "batch_size=16 seq_len=2048 d_model=768"
-SWEEPS = {
-    "classes": [
-        f"model=s4_dplr method=direct,triton {TRAINING}",
-        f"model=s4_dplr method=transfer,chunked {FORWARD}",
-        f"model=remixed_linear,dense_linear,dense_gpt {TRAINING}",
-        f"model=remixed_gpt,lm_head_sampling {FORWARD}",
-    ],
-    "bytes": [
-        "model=s4_dplr method=direct shape=long phase=forward",
-        f"model=remixed_linear,dense_linear model.out_ratio=4 {WIDE} phase=forward",
-        f"model=dense_gpt model.n_head=6 model.vocab_size=32768 {WIDE} phase=forward",
-        "model=lm_head_sampling model.vocab_size=151936 d_model=4096 batch_size=256 phase=forward",
-    ],
-}
+LARGE = [
+    "model=s4_dplr shape=long",
+    f"model=remixed_linear,dense_linear model.out_ratio=4 {WIDE}",
+    f"model=dense_gpt model.n_head=6 model.vocab_size=32768 {WIDE}",
+    "model=lm_head_sampling model.vocab_size=151936 d_model=4096 batch_size=256",
+]
 
 
-def measure(sweeps):
-    cases = [
-        (job, m, job.phases[0])
-        for words in sweeps
-        for job in plan(words.split(), []).jobs
-        for m in job.methods
-    ]
-    recorded, launches, by_ptx = [], [], []
-    for job, method, phase in cases:
-        card = device.select("cuda")
+def cases(*sweeps):
+    jobs = [job for words in sweeps for job in plan(words.split(), []).jobs]
+    return [(job, method, phase) for job in jobs for method in job.methods for phase in job.phases]
+
+
+def every_model(dtype):
+    return cases(f"model={TRAINED} dtype={dtype}", f"model=lm_head_sampling dtype={dtype} phase=forward")
+
+
+def steps(chosen):
+    card = device.select("cuda")
+    for job, method, phase in chosen:
         with device.tf32(job.dtype.tf32):
             step = Step.of(build.build(job, method, card), phase, compile=False)
             step.enter()
-            recording = record_ops(step, step.module, card, build.arithmetic(job, card), timed=True)
-        recorded.append(recording.ops)
-        launches.append(recording.launches())
-        by_ptx.append(profile.triton_kernels())
-        del step, recording
-        forget_triton_kernels()
+            yield f"{job.model} {method} {job.dtype.name} {phase}", step, build.arithmetic(job, card)
+
+
+def recorded(chosen):
+    """Each case's operators, and its launches in order."""
+    found = {}
+    for label, step, arithmetic in steps(chosen):
+        recording = record_ops(step, step.module, torch.device("cuda"), arithmetic, timed=True)
+        found[label] = recording.ops, recording.launches()
+    return found
+
+
+def once(dtype):
+    for _, step, _ in steps(every_model(dtype)):
+        step()
+    torch.cuda.synchronize()
+
+
+def classes(dtype):
+    """ncu takes 20 ms a launch, so it counts only the first launch of each kernel."""
+    profiles, by_ptx = recorded(every_model(dtype)), profile.triton_kernels()
+    options = "--kernel-name-base mangled --print-kernel-base mangled --kernel-id :::1".split()
+    with tempfile.NamedTemporaryFile("r") as log:
+        subprocess.run(
+            [*ncu.command(log.name), *options, sys.executable, __file__, "once", dtype], check=True
+        )
+        counted = {torch._C._demangle(k.name): k.tensor_instructions for k in ncu.parse(log.read())}
+
+    def agrees(launch):
+        count = counted.get(launch.name) if launch.kind == "kernel" else 0
+        verdict = classify(launch.name, launch.kind, by_ptx)[0]
+        return count is not None and verdict == ("yes" if count else "no")
+
+    for label, (_, launches) in profiles.items():
+        share = sum(l.time_ms for l in launches if agrees(l)) / sum(l.time_ms for l in launches)
+        print(f"{share:7.2%} of device time agrees  {label}")
+        for name in {launch.name for launch in launches if not agrees(launch)}:
+            print(f"        {counted.get(name)} instructions: {name[:150]}")
+
+
+def modelled_bytes(*sweeps):
+    chosen = cases(*(f"{words} phase=forward" for words in sweeps or LARGE))
+    profiles = recorded(chosen)
     torch.cuda.empty_cache()
     with tempfile.TemporaryDirectory() as folder:
-        counted = ncu.counters([solo.request(*case) for case in cases], Path(folder) / "ncu.csv")
-    ncu.attach(counted, [launch for each in launches for launch in each])
-    labels = [f"{job.model} {method} {job.dtype.name} {phase}" for job, method, phase in cases]
-    return zip(labels, recorded, launches, by_ptx, strict=True)
-
-
-def forget_triton_kernels():
-    """In a sweep each case has its own process, and so sees only its own dtype's variants."""
-    for kernel in profile.compiled_triton_kernels():
-        kernel.src.fn.device_caches.clear()
-        kernel.name = "(earlier case)"
-
-
-def classes(measured):
-    for label, _, launches, by_ptx in measured:
-        wrong = [
-            launch
-            for launch in launches
-            if classify(launch.name, launch.kind, by_ptx)[0]
-            != ("yes" if launch.ncu_tensor_instructions else "no")
-        ]
-        share = 1 - sum(launch.time_ms for launch in wrong) / sum(launch.time_ms for launch in launches)
-        print(f"{share:7.2%} of device time agrees  {label}")
-        for name, count in {launch.name: launch.ncu_tensor_instructions for launch in wrong}.items():
-            print(f"        {count:.0f} instructions: {name[:150]}")
-
-
-def modelled_bytes(measured):
+        counted = ncu.counters([solo.request(*case) for case in chosen], Path(folder) / "ncu.csv")
+    ncu.attach(counted, [launch for _, launches in profiles.values() for launch in launches])
     least = 4 * torch.cuda.get_device_properties().L2_cache_size
-    for label, ops, _, _ in measured:
+    for label, (ops, _) in profiles.items():
         print(label)
         for op in op_table(ops, {}):
-            counted = op["ncu_dram_bytes"]
-            if counted and max(counted, op["bytes"]) > least * op["calls"]:
-                gap, each = op["bytes"] / counted - 1, counted / op["calls"] / 1e6
-                print(f"  {gap:+5.0%} of {each:6.0f} MB  {op['op']} {op['shapes']}")
+            size = op["ncu_dram_bytes"]
+            if max(size or 0, op["bytes"] or 0) > least * op["calls"]:
+                gap = (
+                    f"{op['bytes'] / size - 1:+5.0%} of {size / op['calls'] / 1e6:6.0f} MB"
+                    if size
+                    else "a copy"
+                )
+                print(f"  {gap}  {op['op']} {op['shapes']}")
+    return profiles
 
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(line_buffering=True)
     print(torch.cuda.get_device_name())
-    for name in sys.argv[1:]:
-        {"classes": classes, "bytes": modelled_bytes}[name](measure(SWEEPS[name]))
+    {"classes": classes, "bytes": modelled_bytes, "once": once}[sys.argv[1]](*sys.argv[2:])
