@@ -7,7 +7,10 @@ from collections.abc import Mapping
 _RULES = [
     (verdict, re.compile(pattern))
     for verdict, pattern in [
-        ("no", r"ffma|simt|gemv|gemmk1|gemmSN|splitKreduce|(?<![a-z])dot_kernel|reduce_1Block"),
+        (
+            "no",
+            r"ffma|simt|gemv|gemmk1|gemmSN|splitKreduce|(?<![a-z])dot_kernel|reduce_1Block|cublasLt::epilogue",
+        ),
         ("no", r"flash_(bwd_(dot_do_o|convert|clear)|fwd_splitkv_combine)|compute_dot_do_o|convert_dq"),
         ("yes", r"nvjet|wgmma|gmma|hmma|imma|dmma|tensorop|wmma|warpgroupsize|tensor\d+x\d+x\d+"),
         ("yes", r"xmma_\w*_(bf16bf16|f16f16|tf32f32)"),

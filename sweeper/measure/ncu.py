@@ -15,6 +15,10 @@ from sweeper.records import Row
 from sweeper.workload import Skip
 
 BYTES, TENSOR = "dram__bytes.sum", "sm__inst_executed_pipe_tensor.sum"
+# Hopper's tensor pipe also runs HFMA2.MMA, with which almost every kernel loads constants. A pattern
+# asks for that count only on cards that have it.
+NOT_PRODUCTS = "sm__inst_executed_pipe_tensor_op_hmma_type_hfma2.sum"
+_METRICS = rf"{BYTES},regex:^sm__inst_executed_pipe_tensor(_op_hmma_type_hfma2)?\.sum$"
 
 
 class Counters(NamedTuple):
@@ -25,7 +29,7 @@ class Counters(NamedTuple):
 
 def command(path: Path) -> list[str]:
     # By default ncu would lock the card's clocks. It expands % in a file name.
-    options = f"--clock-control none --csv --print-units base --metrics {BYTES},{TENSOR}".split()
+    options = f"--clock-control none --csv --print-units base --metrics {_METRICS}".split()
     return ["ncu", *options, "--log-file", str(path).replace("%", "%%")]
 
 
@@ -55,7 +59,7 @@ def parse(text: str) -> list[Counters]:
         except ValueError as error:
             raise Skip(f"ncu has no value for {row['Metric Name']} on this card") from error
         kernels.setdefault(row["ID"], {"name": row["Kernel Name"]})[row["Metric Name"]] = value
-    return [Counters(kernel["name"], kernel[BYTES], kernel[TENSOR]) for kernel in kernels.values()]
+    return [Counters(k["name"], k[BYTES], k[TENSOR] - k.get(NOT_PRODUCTS, 0)) for k in kernels.values()]
 
 
 def attach(counted: Sequence[Counters], launches: Sequence[Launch]) -> None:

@@ -26,6 +26,10 @@ class Chip(NamedTuple):
         """Each half of L2 holds its own copy of shared data, and streaming data takes half of that."""
         return size <= self.l2_bytes / 4
 
+    def miss_rate(self, between_reads: float) -> float:
+        """Of a second read after this much other traffic: none within half of L2, all past the whole."""
+        return min(max(2 * between_reads / self.l2_bytes - 1, 0), 1)
+
 
 @cache
 def chip_of(device: torch.device) -> Chip | None:
@@ -42,12 +46,11 @@ def extra_bytes(name: str, args: Args, outputs: list[Tensor], chip: Chip | None)
 def _product(args: Args, outputs: list[Tensor], chip: Chip) -> float:
     left, right = tensors([value for name, value in args.items() if name != "out"])[-2:]
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
-    (long, streamed), (short, held) = sorted([(rows, left), (columns, right)], key=lambda side: -side[0])
     line = depth * left.element_size()
-    if chip.keeps(long * line):
-        return 0
-    if left.is_complex():  # these kernels walk down the long side once for each tile of the short one
-        return nbytes(streamed) * (math.ceil(short / 64) - 1)
+    if left.is_complex():  # these kernels walk down all the rows once for each tile of 64 columns
+        between_reads = rows * (line + 64 * left.element_size())
+        return nbytes(left) * (math.ceil(columns / 64) - 1) * chip.miss_rate(between_reads)
+    (long, streamed), (short, held) = sorted([(rows, left), (columns, right)], key=lambda side: -side[0])
     if chip.keeps(short * line):
         return 0
     # The tiles that run together, 128 × 256 each, cover a square of the output.

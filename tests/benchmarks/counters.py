@@ -20,7 +20,7 @@ from sweeper.plan.grid import plan
 TRAINED = "s4_dplr,remixed_linear,dense_linear,remixed_gpt,dense_gpt"
 WIDE = "batch_size=16 seq_len=2048 d_model=768"
 LARGE = [
-    "model=s4_dplr shape=long",
+    "model=s4_dplr shape=long,wide",
     f"model=remixed_linear,dense_linear model.out_ratio=4 {WIDE}",
     f"model=dense_gpt model.n_head=6 model.vocab_size=32768 {WIDE}",
     "model=lm_head_sampling model.vocab_size=151936 d_model=4096 batch_size=256",
@@ -42,7 +42,8 @@ def steps(chosen):
         with device.tf32(job.dtype.tf32):
             step = Step.of(build.build(job, method, card), phase, compile=False)
             step.enter()
-            yield f"{job.model} {method} {job.dtype.name} {phase}", step, build.arithmetic(job, card)
+            label = f"{job.model} {method} {job.dtype.name} {phase} {list(job.shape.values())}"
+            yield label, step, build.arithmetic(job, card)
 
 
 def recorded(chosen):

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from sweeper import Skip
@@ -39,3 +41,9 @@ def test_other_kernels_are_refused_not_paired(ours):
 def test_denied_counters_are_one_line():
     with pytest.raises(Skip, match="may not read"):
         ncu.parse("==ERROR== ERR_NVGPUCTRPERM - The user does not have permission")
+
+
+def test_a_recorded_log_leaves_out_the_tensor_pipes_constant_loads():
+    counted = ncu.parse((Path(__file__).parents[1] / "data" / "ncu.csv").read_text())
+    assert [kernel.tensor_instructions > 0 for kernel in counted] == [False, True, True]
+    assert "AbsFunctor" in counted[0].name and all(kernel.dram_bytes > 0 for kernel in counted)
