@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test lint calibrate counters setup
+.PHONY: sweep test lint calibrate counters gate scale setup
 
 sweep: setup
 	$(BIN)/python -m sweeper -m dtype=bf16,fp32 seq_len=512,2048
@@ -21,6 +21,13 @@ counters: setup
 	$(BIN)/python tests/benchmarks/counters.py bytes
 	$(BIN)/python tests/benchmarks/counters.py classes bf16
 	$(BIN)/python tests/benchmarks/counters.py classes fp32
+
+gate: setup
+	$(BIN)/python tests/benchmarks/gate.py outputs/gate
+
+scale: setup
+	$(BIN)/python tests/benchmarks/scale.py report 10000 100000
+	$(BIN)/python tests/benchmarks/scale.py grid 100 1000
 
 setup: .venv/.installed
 

@@ -4,6 +4,7 @@ defaults:
   - dtype: bf16
   - shape: null
   - sweep: null
+  - launcher: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -17,6 +18,9 @@ timeout_s: 600
 ceilings: cached  # or `measure`, to replace this device's cached roofs
 out: null  # outputs/<time>
 retry: false  # when resuming, measure failed rows again
+dry_run: false  # list the cases and stop
+baseline: null  # the method or model that speed-ups are over; by default each model's first method
+formats: [png, svg, pdf]  # of the plots
 
 # The command line beats a named shape, which beats the model's own default.
 batch_size: ${oc.select:shape.batch_size,${oc.select:model._sweeper_.shape.batch_size,4}}
@@ -30,6 +34,7 @@ timing:
   min_s: 0.1
   budget_s: 0.5
   precision: 0.01
+  processes: 1  # fresh processes for each case, interleaved with the other cases
 
 profile:
   enabled: true
@@ -53,6 +58,8 @@ profile:
 
 # Filled by the command line: `model.*` keys that only some of the chosen models have.
 model_overrides: {}
+# Filled by the driver: which of timing.processes this job is.
+process: 0
 
 hydra:
   job:

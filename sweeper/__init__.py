@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from sweeper.report.step_report import StepReport
 
 __version__ = "0.1.0"
-__all__ = ["Case", "Cost", "Skip", "Workload", "declare", "load", "profile", "telemetry"]
+__all__ = ["Case", "Cost", "Skip", "Workload", "declare", "load", "profile", "sweep", "telemetry"]
 
 
 def load(folder: str | PathLike[str], table: str = "results") -> pd.DataFrame:
@@ -27,6 +27,22 @@ def load(folder: str | PathLike[str], table: str = "results") -> pd.DataFrame:
     from sweeper.store import Store
 
     return Store(folder).frame(table)
+
+
+def sweep(
+    overrides: Sequence[str] = (), config_dir: str | PathLike[str] | None = None, quiet: bool = False
+) -> pd.DataFrame:
+    """Runs `python -m sweeper` with these overrides and returns the folder's results, failed rows included.
+
+    `attrs` holds the folder as `out` and the exit status as `status`. A refusal raises ValueError.
+    """
+    from sweeper.run import detached
+
+    if isinstance(overrides, str):
+        raise TypeError(f"overrides must be a list, such as {overrides.split()}")
+    return detached.sweep(
+        [*overrides, *([] if config_dir is None else [f"--config-dir={config_dir}"])], quiet
+    )
 
 
 def profile(

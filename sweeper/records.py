@@ -11,6 +11,7 @@ from sweeper.workload import ARITHMETIC
 SCHEMA_VERSION = 1
 PHASES = ("forward", "forward_backward")
 TIMERS = ("wall", "events", "graph", "graph_cold")
+FORMATS = ("png", "svg", "pdf")
 SHAPE_KEYS = ("batch_size", "seq_len", "d_model")
 
 Row = dict[str, Any]
@@ -64,8 +65,8 @@ TABLES: dict[str, dict[str, str]] = {
         ("float", f"{_per_type('peak_tflops_{}')} {_per_type('sustained_tflops_{}')}"),
         ("float", f"datasheet_gb_per_s {_per_type('datasheet_tflops_{}')}"),
         ("str", "sweeper_version python_version torch_version triton_version cuda_version"),
-        ("str", "git_commit command job_dir request_id"),
-        ("int", "seed"),
+        ("str", "git_commit command job_dir request_id sweep_id sources baseline"),
+        ("int", "seed process"),
         ("float", "timed_from timed_until"),
     ),
     "kernels": _columns(

@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -31,20 +32,28 @@ def environment():
     return env | {"PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))}
 
 
+def eventually(condition, seconds=200):
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return condition()
+
+
 def command(*words):
     return [sys.executable, "-m", "sweeper", *map(str, words)]
 
 
-def sweeper(*words):
+def sweeper(*words, cwd=USER):
     """The real command, run from the folder of a user's models."""
     return subprocess.run(
-        command(*words), cwd=USER, env=environment(), capture_output=True, text=True, timeout=900
+        command(*words), cwd=cwd, env=environment(), capture_output=True, text=True, timeout=900
     )
 
 
-def sweep(out, *words, device="cpu", status=0):
+def sweep(out, *words, device="cpu", status=0, cwd=USER):
     from sweeper import load
 
-    done = sweeper("--config-dir", "conf", *words, f"out={out}", f"device={device}")
+    words += ("formats=[]",) * (not any(str(word).startswith("formats=") for word in words))
+    done = sweeper("--config-dir", "conf", *words, f"out={out}", f"device={device}", cwd=cwd)
     assert done.returncode == status, done.stdout + done.stderr
     return load(out), done.stdout

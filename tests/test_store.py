@@ -1,5 +1,7 @@
 import json
+import random
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pyarrow as pa
@@ -55,7 +57,43 @@ def test_a_damaged_table_is_named_and_left_alone(tmp_path):
     with pytest.raises(Refused, match=r"results\.parquet is damaged"):
         Store(tmp_path).merge()
     assert (tmp_path / "results.parquet").read_bytes() == b"PAR1 cut off"
-    assert json.loads((tmp_path / "parts" / "a.json").read_text())["tables"]
+    assert json.loads(next(tmp_path.glob("parts/a.*.json")).read_text())["tables"]
+
+
+def test_a_part_from_before_parts_were_numbered_is_replaced_by_a_later_one(tmp_path):
+    (tmp_path / "parts").mkdir()
+    part = {"schema_version": 1, "tables": {"results": [{"run_id": "a", "median_ms": 1}]}}
+    (tmp_path / "parts" / "a.json").write_text(json.dumps(part))
+    assert load(tmp_path).median_ms.tolist() == [1]
+    save(tmp_path, "a", median_ms=2)
+    assert load(tmp_path).median_ms.tolist() == [2]
+
+
+def test_a_flipped_bit_is_damage_and_not_a_new_value(tmp_path):
+    save(tmp_path, "a", samples_ms=[random.Random(i).random() for i in range(2000)])
+    Store(tmp_path).merge()
+    data = bytearray((tmp_path / "results.parquet").read_bytes())
+    data[8000] ^= 1
+    (tmp_path / "results.parquet").write_bytes(data)
+    ((_, moved),) = Store(tmp_path).set_aside_damaged()
+    assert moved.read_bytes() == data and not Store(tmp_path).exists()
+
+
+def test_workers_save_while_the_driver_merges(tmp_path):
+    def work(worker):
+        for index in range(15):
+            run_id, part = f"{worker}{index:02}", None
+            for value in (1, 2, 3):
+                part = Store(tmp_path).save(
+                    run_id, {"results": [{"run_id": run_id, "median_ms": value}]}, part
+                )
+
+    with ThreadPoolExecutor(3) as pool:
+        workers = [pool.submit(work, name) for name in "abc"]
+        while not all(worker.done() for worker in workers):
+            Store(tmp_path).merge()
+    Store(tmp_path).merge()
+    assert load(tmp_path).median_ms.tolist() == [3] * 45
 
 
 def test_a_newer_schema_is_refused(tmp_path):

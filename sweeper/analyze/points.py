@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-from sweeper.records import SHAPE_KEYS, Row
+from sweeper.records import SHAPE_KEYS, TIMERS, Row
+
+SERIES_KEYS = ("model", "method", "compile", "version")
 
 
 def grouped(rows: Iterable[Row], keys: Sequence[str]) -> dict[tuple[Any, ...], list[Row]]:
     """Rows by their values of `keys`, in the values' order."""
     groups: dict[tuple[Any, ...], list[Row]] = {}
     for row in rows:
-        groups.setdefault(tuple(row.get(key) for key in keys), []).append(row)
+        groups.setdefault(tuple(map(row.get, keys)), []).append(row)
     return dict(sorted(groups.items(), key=lambda group: [_order(value) for value in group[0]]))
 
 
@@ -25,27 +28,14 @@ def distinct(rows: Iterable[Row], key: str) -> list[Any]:
     return sorted({row.get(key) for row in rows} - {None}, key=_order)
 
 
-def collapse(rows: Sequence[Row]) -> list[Row]:
-    """One row per case, timer and device. A retry replaces its request; other repeats are pooled."""
-    latest = {(row["folder"], row["request_id"]): row for row in sorted(rows, key=lambda row: row["run_id"])}
-    repeats = grouped(latest.values(), ("device_name", "case_id", "timer")).values()
-    return sorted(map(_pooled, repeats), key=lambda row: row["run_id"])
-
-
-def _pooled(runs: list[Row]) -> Row:
-    wrong = [run for run in runs if run["status"] == "incorrect"]
-    timed = sorted((run for run in runs if run["status"] == "ok"), key=lambda run: run["median_ms"])
-    if wrong or not timed:
-        return (wrong or runs)[-1]
-    return timed[(len(timed) - 1) // 2] | {
-        "ci_low_ms": min(run["ci_low_ms"] for run in timed),
-        "ci_high_ms": max(run["ci_high_ms"] for run in timed),
-    }
+def timers_of(rows: Sequence[Row]) -> list[str]:
+    """The closest to kernel time first."""
+    return [timer for timer in reversed(TIMERS) if timer in {row["timer"] for row in rows}]
 
 
 def case_keys(rows: Sequence[Row]) -> list[str]:
     """The columns that tell points apart, besides model and method."""
-    params = sorted({key for row in rows for key in row if key.startswith("model.")})
+    params = sorted(key for key in set[str]().union(*rows) if key.startswith("model."))
     return ["dtype", *SHAPE_KEYS, *params, "compile", "phase"]
 
 
@@ -67,15 +57,19 @@ class Contest:
 
     rows: list[Row]
 
-    @property
+    @cached_property
     def ranked(self) -> list[Row]:
         return sorted((row for row in self.rows if row["status"] == "ok"), key=lambda row: row["median_ms"])
 
-    @property
+    @cached_property
     def winners(self) -> list[Row]:
         """The fastest, and those whose intervals overlap its own."""
         ranked = self.ranked
         return [row for row in ranked if row["ci_low_ms"] <= ranked[0]["ci_high_ms"]]
+
+    @property
+    def behind(self) -> list[Row]:
+        return [row for row in self.ranked if row["ci_low_ms"] > self.ranked[0]["ci_high_ms"]]
 
 
 def contests(rows: Sequence[Row]) -> list[Contest]:

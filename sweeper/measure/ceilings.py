@@ -32,17 +32,15 @@ _TYPES = {
 }
 
 
-def load(device: torch.device, description: Row, again: bool) -> Row:
+def load(device: torch.device, description: Row, since: float | None = None) -> Row:
+    """From the cache, unless that was written before `since`."""
     keys = ("device_name", "device_uuid", "cache_bytes", "torch_version")
     path = cache_dir() / f"ceilings-{digest([METHOD_VERSION, *(description[key] for key in keys)])}.json"
     with locked(path.with_suffix(".lock")):
-        if not again:
-            with suppress(
-                OSError, ValueError, KeyError
-            ):  # a missing or damaged cache is simply measured again
-                cached = json.loads(path.read_text())
-                if not cached["busy"] or time.time() - path.stat().st_mtime < BUSY_LIFETIME_S:
-                    return cached
+        with suppress(OSError, ValueError, KeyError):  # a missing or damaged cache is simply measured again
+            cached, made = json.loads(path.read_text()), path.stat().st_mtime
+            if made >= (since or 0) and (not cached["busy"] or time.time() - made < BUSY_LIFETIME_S):
+                return cached
         start, others = time.monotonic(), _others_cpu_s()
         ceilings = _cuda(device) if device.type == "cuda" else _cpu(device, description["cache_bytes"])
         ceilings["peak_gb_per_s"] = max(ceilings["copy_gb_per_s"], ceilings["read_gb_per_s"])

@@ -16,12 +16,13 @@ from sweeper.plan.job import Job
 from sweeper.records import Row
 
 
-def probe(send: Send, request: str, again: bool) -> None:
-    """Describes a device, with its ceilings."""
-    chosen = device.select(request)
-    description = device.describe(chosen)
-    send({"kind": "result", "value": description})
-    send({"kind": "result", "value": ceilings.load(chosen, description, again)})
+def devices(send: Send, request: str) -> None:
+    for allowed in device.allowed(request):
+        send({"kind": "result", "value": device.describe(allowed)})
+
+
+def roofs(send: Send, description: Row, since: float | None) -> None:
+    send({"kind": "result", "value": ceilings.load(device.select(description["device"]), description, since)})
 
 
 def vet(send: Send, models: list[dict[str, Any]]) -> None:
@@ -53,4 +54,9 @@ def measure(
     Passes(Reporter(send), Job.from_record(job), method, oracle, Path(stem), machine).run(timers)
 
 
-TASKS: dict[str, Callable[..., None]] = {"probe": probe, "vet": vet, "measure": measure}
+TASKS: dict[str, Callable[..., None]] = {
+    "devices": devices,
+    "ceilings": roofs,
+    "vet": vet,
+    "measure": measure,
+}

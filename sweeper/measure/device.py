@@ -15,16 +15,22 @@ from sweeper.errors import Refused
 from sweeper.records import Row
 
 
-def select(request: str) -> torch.device:
+def allowed(request: str) -> list[torch.device]:
     if request == "cpu" or (request == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
+        return [torch.device("cpu")]
     if not torch.cuda.is_available():
         raise Refused(f"device={request}, but torch {torch.__version__} finds no CUDA device: use device=cpu")
-    index, count = int(request.partition(":")[2] or 0), torch.cuda.device_count()
-    if index >= count:
+    index, count = request.partition(":")[2], torch.cuda.device_count()
+    if index and int(index) >= count:
         raise Refused(f"device={request}, but the last CUDA device is cuda:{count - 1}")
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
+    return [torch.device("cuda", each) for each in ([int(index)] if index else range(count))]
+
+
+def select(request: str) -> torch.device:
+    chosen = allowed(request)[0]
+    if chosen.type == "cuda":
+        torch.cuda.set_device(chosen)
+    return chosen
 
 
 def synchronize(device: torch.device) -> None:

@@ -6,12 +6,15 @@ The profiler and dispatch modes can leave a process slower, so nothing is timed 
 from __future__ import annotations
 
 import statistics
+import sys
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 
+from sweeper import sources
 from sweeper.measure import build, compiling, device, memory, sampling, timers
 from sweeper.measure.card import Card
 from sweeper.measure.check import Checker
@@ -31,7 +34,7 @@ class Passes:
         self.stem, self.machine = stem, machine
         self.device = device.select(job.device)
         self.on_cuda = self.device.type == "cuda"
-        self.built_bytes = 0
+        self.built_bytes, self.preloaded = 0, frozenset(sys.modules)
         self.step_ms: dict[str, float] = {}
 
     def run(self, wanted: Mapping[str, list[str]]) -> None:
@@ -41,13 +44,17 @@ class Passes:
                 compiling.forbid_silent_fallback()
             if job.dtype.tf32 and not self.on_cuda:
                 report.warn("a CPU has no TF32, so this ran in fp32")
-            workload = build.build(job, self.method, self.device)
+            build.locate(job.target)
+            self._note_sources()
+            with self._noting_sources():
+                workload = build.build(job, self.method, self.device)
             self.built_bytes = torch.cuda.memory_allocated() if self.on_cuda else 0
             report.update(build.sizes(job, workload))
             evidence = []
             for phase, names in wanted.items():
                 with report.required(f"checking {phase}", phase):
-                    step = self._checked_step(workload, phase)
+                    with self._noting_sources():
+                        step = self._checked_step(workload, phase)
                     for name in names:
                         self._time(step, phase, name)
                     if phase in self.step_ms:
@@ -65,6 +72,17 @@ class Passes:
                 for each in evidence:
                     each.step.enter()
                     stage(each)
+
+    @contextmanager
+    def _noting_sources(self) -> Iterator[None]:
+        """Kernels are often imported on first use, and a failure can go stale too."""
+        try:
+            yield
+        finally:
+            self._note_sources()
+
+    def _note_sources(self) -> None:
+        self.report.update({"sources": sources.in_use(self.job.target, self.job.params, self.preloaded)})
 
     def _checked_step(self, workload: Workload, phase: str) -> Step:
         step = Step.of(workload, phase, self.job.compile)

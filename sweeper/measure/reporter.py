@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -22,7 +22,8 @@ _OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory",
 def failure(error: Exception) -> Row:
     if isinstance(error, Skip | Incorrect):
         return {"status": "skipped" if isinstance(error, Skip) else "incorrect", "error": str(error)}
-    traceback.print_exception(error)
+    with suppress(OSError):
+        traceback.print_exception(error)
     full = isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         p in str(error) for p in _OUT_OF_MEMORY
     )
@@ -45,7 +46,8 @@ class Reporter:
         self.send({"kind": "table", "phase": phase, "name": name, "rows": rows})
 
     def stage(self, text: str) -> None:
-        print(f"[{time.monotonic() - self.started:7.2f} s] {text}")
+        with suppress(OSError):  # a full disk is not the workload's failure
+            print(f"[{time.monotonic() - self.started:7.2f} s] {text}")
         self.send({"kind": "stage", "text": text})
 
     @contextmanager

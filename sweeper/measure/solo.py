@@ -18,6 +18,7 @@ from sweeper.analyze.scopes import MEASURED
 from sweeper.measure import build, device, profile
 from sweeper.measure.step import Step
 from sweeper.plan.job import Job
+from sweeper.run.shadows import hide_top_level_folders
 from sweeper.workload import Skip
 
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; from sweeper.measure.solo import main; main(sys.argv[1])"
@@ -52,6 +53,7 @@ def run(wrapper: Sequence[str], tool: str, requests: list[dict[str, Any]]) -> st
 
 
 def main(path: str) -> None:
+    hide_top_level_folders()
     order = json.loads(Path(path).read_text())
     for each in order["requests"]:
         job = Job.from_record(each["job"])

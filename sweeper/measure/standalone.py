@@ -78,4 +78,4 @@ def _machine(device: torch.device) -> Row:
         torch.random.fork_rng([device.index] if device.type == "cuda" else []),
         torch.autocast(device.type, enabled=False),
     ):
-        return description | ceilings.load(device, description, again=False)
+        return description | ceilings.load(device, description)

@@ -5,8 +5,10 @@ from __future__ import annotations
 import copy
 import itertools
 import math
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,25 +18,43 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf, flag_override
 from omegaconf.errors import OmegaConfBaseException
 
-from sweeper import conf
 from sweeper.errors import Refused, unknown
+from sweeper.plan import typed
 from sweeper.plan.job import Job, make_job, resolve
-from sweeper.plan.overrides import Setting, literal, parse
+from sweeper.plan.overrides import MOST_CASES, Setting, literal, parse
+from sweeper.plan.user_configs import UserConfigs, options
+from sweeper.plan.values import choice, flag
+from sweeper.records import FORMATS, PHASES, SHAPE_KEYS, TIMERS, digest
 
-CONF = Path(conf.__file__).parent
-MAX_JOBS = 100_000
+Picks = Sequence[tuple[Setting, int]]
+_WHOLE_SWEEP = ("out", "dry_run", "baseline", "formats", "launcher")
+_WORDS = {"phase": (*PHASES, "all"), "timer": (*TIMERS, "auto"), "device": ("auto", "cpu", "cuda")}
+_EXTRAS = {"joblib": "joblib", "submitit_local": "submitit", "submitit_slurm": "submitit"}
 
 
 @dataclass(frozen=True)
 class Grid:
     jobs: list[Job]
-    overrides: list[str]  # what to hand to Hydra's multirun
+    words: list[list[str]]  # each job's overrides
+    overrides: list[str]  # the whole sweep's, for Hydra's multirun
+    configs: UserConfigs
     out: str | None
+    launcher: str  # basic, joblib, local, slurm or another plugin's name
+    dry_run: bool
+    baseline: str | None
+    formats: list[str]
+
+    def launches(self) -> Iterator[tuple[Job, list[str]]]:
+        """Each distinct job once for each process. Whole rounds interleave a case's repeats with the rest."""
+        distinct = {digest(vars(job)): (job, words) for job, words in zip(self.jobs, self.words, strict=True)}
+        for process in range(max(job.processes for job in self.jobs)):
+            for job, words in distinct.values():
+                if process < job.processes:
+                    yield replace(job, process=process), words + [f"process={process}"] * bool(process)
 
 
-def options(group: str, config_dirs: Sequence[Path]) -> list[str]:
-    folders = [folder / group for folder in (CONF, *config_dirs)]
-    return sorted({p.relative_to(f).with_suffix("").as_posix() for f in folders for p in f.rglob("*.yaml")})
+def search_path(folders: Sequence[Path]) -> list[str]:
+    return [f"hydra.searchpath={literal([f'file://{folder}' for folder in folders])}"] if folders else []
 
 
 def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
@@ -48,49 +68,80 @@ def flatten(tree: Any, prefix: str = "") -> dict[str, Any]:
 
 
 def plan(words: Sequence[str], config_dirs: Sequence[Path]) -> Grid:
-    settings = [parse(word) for word in words]
+    settings = [parse(word) for word in typed.rejoined(words)]
     keys = [setting.key for setting in settings]
     for key in keys:
         if keys.count(key) > 1:
             raise Refused(f"{key} is given twice: give it once, with commas between its values")
-    with initialize_config_module("sweeper.conf", version_base="1.3"):
-        return _Planner(config_dirs).plan(settings)
+    configs = UserConfigs(config_dirs)
+    with tempfile.TemporaryDirectory() as copy, initialize_config_module("sweeper.conf", version_base="1.3"):
+        return _Planner(configs, configs.saved_in(Path(copy))).plan(settings)
 
 
 class _Planner:
     """Composes once per choice of config files, and applies plain values itself: composing is slow."""
 
-    def __init__(self, config_dirs: Sequence[Path]) -> None:
-        self.config_dirs = config_dirs
-        paths = literal([f"file://{folder}" for folder in config_dirs])
-        self.search = [f"hydra.searchpath={paths}"] if config_dirs else []
+    def __init__(self, configs: UserConfigs, config_dirs: Sequence[Path]) -> None:
+        self.configs, self.config_dirs = configs, config_dirs
         self.composed: dict[tuple[str, ...], DictConfig] = {}
 
     def plan(self, settings: list[Setting]) -> Grid:
         settings = self._with_named_grid(settings)
-        if math.prod(len(setting.values) for setting in settings) > MAX_JOBS:
-            raise Refused(f"the grid has more than {MAX_JOBS:,} jobs: split it")
+        _require_few(math.prod(len(setting.values) for setting in settings))
         groups = [s for s in settings if self._is_composed(s)]
-        bases = [self._compose([s.text(i) for s, i in picks]) for picks in _product(groups)]
-        known = [flatten(OmegaConf.to_container(base)) for base in bases]
-        settings = [s if s in groups else _routed(s, known) for s in settings]
+        bases = [(picks, self._compose(_words(picks))) for picks in _product(groups)]
+        known = [flatten(OmegaConf.to_container(base)) for _, base in bases]
+        settings = [s if s in groups else _routed(_cleaned(s, known), known) for s in settings]
         plain = [s for s in settings if s not in groups]
-        jobs, outs = [], set()
-        for base, picks in itertools.product(bases, _product(plain)):
-            config = _applied(base, picks)
-            jobs.append(make_job(resolve(config), base.hydra.runtime.choices.model))
-            outs.add(config.out)
-        if len(outs) > 1:
-            raise Refused("out must be one folder: put quotes round a name that has a comma")
-        methods = {method for job in jobs for method in job.known_methods}
-        for method in {method for job in jobs for method in job.methods} - methods:
-            raise unknown("method", method, methods | {"all"})
+        for setting in settings:
+            if len(setting.values) > 1 and (setting.key in _WHOLE_SWEEP or setting.key.startswith("hydra")):
+                hint = "one folder: put quotes round a name that has a comma"
+                raise Refused(
+                    f"{setting.key} must be {hint if setting.key == 'out' else 'one value or one [list]'}"
+                )
+        _require_few(sum(_case_count(base, plain) for _, base in bases))
+        jobs, words = [], []
+        for chosen, base in bases:
+            for picks, config in _configs(base, plain):
+                jobs.append(make_job(resolve(config), base.hydra.runtime.choices.model))
+                words.append(
+                    _words(
+                        [
+                            p
+                            for p in (*chosen, *picks)
+                            if not p[0].key.startswith("hydra") and p[0].key != "out"
+                        ]
+                    )
+                )
+        self._require_known_names(jobs)
         # Hydra first composes with the default of every swept group, which may lack a key that the jobs have.
         swept = tuple(f"{s.key}." for s in groups if len(s.values) > 1)
         settings = [replace(s, prefix=s.prefix or "++") if s.key.startswith(swept) else s for s in settings]
-        words = [s.text() for s in settings if s.key not in ("out", "hydra.sweeper.params")]
-        out = outs.pop()
-        return Grid(jobs, [*self.search, *words, "++hydra.sweeper.params=null"], out and str(out))
+        formats = list(config.formats) if OmegaConf.is_list(config.formats) else [config.formats]
+        return Grid(
+            jobs=jobs,
+            words=words,
+            overrides=[s.text() for s in settings if s.key not in ("out", "hydra.sweeper.params")],
+            configs=self.configs,
+            out=config.out and str(config.out),
+            launcher=base.hydra.launcher._target_.rpartition(".")[2].removesuffix("Launcher").lower(),
+            dry_run=flag("dry_run", config.dry_run),
+            baseline=jobs[0].baseline,
+            formats=[choice("format", name, FORMATS) for name in formats if name is not None],
+        )
+
+    def _require_known_names(self, jobs: list[Job]) -> None:
+        pairs = {(job.model, method) for job in jobs for method in job.known_methods}
+        methods = {method for _, method in pairs}
+        for method in {method for job in jobs for method in job.methods} - methods:
+            raise unknown("method", method, methods | {"all"})
+        names = (
+            methods
+            | {f"{model}:{method}" for model, method in pairs}
+            | set(options("model", self.config_dirs))
+        )
+        if jobs[0].baseline not in (None, *names):
+            raise unknown("baseline", jobs[0].baseline, names)
 
     def _is_composed(self, setting: Setting) -> bool:
         group = setting.key.partition("@")[0]
@@ -98,33 +149,66 @@ class _Planner:
 
     def _with_named_grid(self, settings: list[Setting]) -> list[Setting]:
         """Spell out `hydra.sweeper.params`, so that they get the same checks. The command line wins."""
+        settings = [self._with_options(setting) for setting in settings]
         groups = [s for s in settings if self._is_composed(s)]
         for setting in groups:
             if setting.key == "sweep" and len(setting.values) > 1:
                 raise Refused("give one named sweep at a time; several can share one `out`")
-            self._require_options(setting)
         params = self._compose([s.text(0) for s in groups]).hydra.sweeper.get("params") or {}
         named = [parse(f"{key}={v if isinstance(v, str) else literal(v)}") for key, v in params.items()]
-        named = [s for s in named if s.key not in {given.key for given in settings}]
-        for setting in named:
-            self._require_options(setting)
-        return named + settings
+        return [self._with_options(s) for s in named if s.key not in {g.key for g in settings}] + settings
 
-    def _require_options(self, setting: Setting) -> None:
-        if not setting.prefix and (known := options(setting.key, self.config_dirs)):
-            for value in setting.values:
-                if str(value) not in known:
-                    raise unknown(setting.key, value, known)
+    def _with_options(self, setting: Setting) -> Setting:
+        if setting.prefix or not (known := options(setting.key, self.config_dirs)):
+            return setting
+        setting = setting.mapped(lambda value: typed.option(setting.key, value, known))
+        for value in setting.values:
+            if str(value) not in known:
+                raise unknown(setting.key, value, known)
+        return setting
 
     def _compose(self, words: list[str]) -> DictConfig:
         key = tuple(words)
         if key not in self.composed:
             try:
-                self.composed[key] = compose("config", self.search + words, return_hydra_config=True)
+                config = compose("config", search_path(self.config_dirs) + words, return_hydra_config=True)
             except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError, OSError) as error:
-                text = " ".join(str(error).split("\n\n")[0].split()) or str(error.__cause__)
-                raise Refused(f"cannot compose the config: {text}") from error
+                raise Refused(self.configs.refusal_behind(error) or _why_not_composed(error)) from error
+            self.configs.require_unshadowed([f"{g}/{o}" for g, o in config.hydra.runtime.choices.items()])
+            self.composed[key] = config
         return self.composed[key]
+
+
+def _why_not_composed(error: Exception) -> str:
+    text = " ".join(str(error).split("\n\n")[0].split()) or str(error.__cause__)
+    for launcher, extra in _EXTRAS.items():
+        if f"Could not find 'hydra/launcher/{launcher}'" in text:
+            return f'the {launcher} launcher is not installed: in a clone, run pip install ".[{extra}]"'
+    return f"cannot compose the config: {text}"
+
+
+def _require_few(cases: int) -> None:
+    if cases > MOST_CASES:
+        raise Refused(f"the grid has more than {MOST_CASES:,} cases: split it")
+
+
+def _case_count(base: DictConfig, plain: list[Setting]) -> int:
+    """Without expanding the grid: only `method` and `phase` change how many cases a job has."""
+    few = [s if s.key in ("method", "phase") else replace(s, values=s.values[:1]) for s in plain]
+    jobs = [make_job(resolve(config), base.hydra.runtime.choices.model) for _, config in _configs(base, few)]
+    cases = {(method, phase) for job in jobs for method in job.methods for phase in job.phases}
+    return len(cases) * math.prod(len(s.values) for s in plain if s.key not in ("method", "phase"))
+
+
+def _cleaned(setting: Setting, known: list[dict[str, Any]]) -> Setting:
+    key = setting.key
+    if key in SHAPE_KEYS or (key.startswith("model.") and any(type(keys.get(key)) is int for keys in known)):
+        return setting.mapped(partial(typed.count, key))
+    return setting.mapped(lambda value: typed.option(key, value, _WORDS.get(key, ())))
+
+
+def _words(picks: Picks) -> list[str]:
+    return [setting.text(index) for setting, index in picks]
 
 
 def _product(settings: list[Setting]) -> Iterator[tuple[tuple[Setting, int], ...]]:
@@ -134,6 +218,8 @@ def _product(settings: list[Setting]) -> Iterator[tuple[tuple[Setting, int], ...
 def _routed(setting: Setting, known: list[dict[str, Any]]) -> Setting:
     """Refuse a key that no job has, and divert one that only some models have."""
     present = [setting.key in keys for keys in known]
+    if setting.key == "process":
+        raise Refused("process is set by sweeper: use timing.processes=N")
     if setting.prefix == "+" and any(present):
         return replace(setting, prefix="++")
     if setting.prefix.startswith("+") or all(present):
@@ -141,11 +227,22 @@ def _routed(setting: Setting, known: list[dict[str, Any]]) -> Setting:
     if any(present) and setting.key.startswith("model.") and not setting.prefix:
         return replace(setting, prefix="++", key=setting.key.replace("model.", "model_overrides.", 1))
     public = {key for keys in known for key in keys if not key.startswith(("hydra", "model_overrides"))}
-    raise unknown("key", setting.key, public | {"shape", "sweep"})
+    raise unknown("key", setting.key, public | {"shape", "sweep", "launcher"})
 
 
-def _applied(base: DictConfig, picks: Sequence[tuple[Setting, int]]) -> DictConfig:
-    config = copy.deepcopy(OmegaConf.masked_copy(base, [str(key) for key in base if key != "hydra"]))
+def _configs(base: DictConfig, plain: list[Setting]) -> Iterator[tuple[Picks, DictConfig]]:
+    """Copying a config is slow, so one is reused unless a value could leave traces in the next job's."""
+    reusable = all(s.prefix != "~" and not any(isinstance(v, dict) for v in s.values) for s in plain)
+    config, applied = None, [-1] * len(plain)
+    for picks in _product(plain):
+        if config is None or not reusable:
+            config = copy.deepcopy(OmegaConf.masked_copy(base, [str(key) for key in base if key != "hydra"]))
+        _apply(config, [p for p, last in zip(picks, applied, strict=True) if p[1] != last or not reusable])
+        applied = [index for _, index in picks]
+        yield picks, config
+
+
+def _apply(config: DictConfig, picks: Picks) -> None:
     for setting, index in picks:
         try:
             with flag_override(config, "struct", not setting.prefix):
@@ -158,4 +255,3 @@ def _applied(base: DictConfig, picks: Sequence[tuple[Setting, int]]) -> DictConf
                     OmegaConf.update(config, setting.key, setting.values[index])
         except OmegaConfBaseException as error:
             raise Refused(f"cannot apply {setting.text(index)}: {str(error).splitlines()[0]}") from error
-    return config

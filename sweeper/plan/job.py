@@ -6,7 +6,7 @@ import copy
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, cast
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, read_write
 from omegaconf.errors import OmegaConfBaseException
@@ -17,6 +17,7 @@ from sweeper.plan.settings import Dtype, Profile, Timing
 from sweeper.plan.values import choice, flag, names, number, section, whole
 from sweeper.records import PHASES, SHAPE_KEYS, TIMERS, Row, digest
 
+MOST_PROCESSES = 100
 RUNNER_KEYS = ("extra_methods", "shape", "ignores", "tolerance", "validate")
 
 
@@ -41,6 +42,9 @@ class Job:
     retry: bool
     timing: Timing
     profile: Profile
+    processes: int = 1
+    process: int = 0
+    baseline: str | None = None
 
     @classmethod
     def from_record(cls, record: Mapping[str, Any]) -> Job:
@@ -50,6 +54,7 @@ class Job:
     @property
     def folder_name(self) -> str:
         config = asdict(self) | dict.fromkeys(("retry", "timeout_s", "remeasure_ceilings"))
+        del config["processes"], config["process"], config["baseline"]
         sizes = [f"{letter}{size}" for letter, size in zip("bld", self.shape.values(), strict=True) if size]
         return "-".join([slug(self.model), slug(self.dtype.name), *sizes, digest(config, 8)])
 
@@ -67,25 +72,28 @@ class Job:
     def request_id(self, method: str, phase: str, timer: str, device: Row) -> str:
         """Equal for two rows when one can stand in for the other: resuming skips those it finds."""
         machine = [device[key] for key in ("device_name", "torch_version", "triton_version")]
-        how = [self.target, self.tolerance, self.seed, asdict(self.timing), asdict(self.profile)]
-        return digest([self.case(method, phase), timer, how, machine])
+        how = [self.target, self.tolerance, self.seed, vars(self.timing), vars(self.profile)]
+        return digest([self.case(method, phase), timer, how, machine] + [self.process] * bool(self.process))
 
 
 def resolve(config: DictConfig) -> dict[str, Any]:
     """A job's config as plain data, with `model_overrides` applied where the model has the key."""
     try:
         if config.model_overrides:
-            config = copy.deepcopy(config)
+            config = copy.deepcopy(OmegaConf.masked_copy(config, [str(k) for k in config if k != "hydra"]))
             with read_write(config):
                 for key in set(config.model_overrides) & set(config.model):
                     OmegaConf.update(config.model, key, config.model_overrides[key])
-        keys = [str(key) for key in config if key not in ("hydra", "model_overrides", "out")]
-        plain = OmegaConf.to_container(
-            OmegaConf.masked_copy(config, keys), resolve=True, throw_on_missing=True
-        )
+        plain = {
+            str(key): OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+            if OmegaConf.is_config(value := config[key])
+            else value
+            for key in config
+            if key not in ("hydra", "model_overrides", "out")
+        }
     except OmegaConfBaseException as error:
         raise Refused(f"{error.full_key}: {str(error).splitlines()[0]}") from error
-    return cast(dict[str, Any], plain)
+    return plain
 
 
 def make_job(config: Mapping[str, Any], model_name: str) -> Job:
@@ -104,6 +112,12 @@ def make_job(config: Mapping[str, Any], model_name: str) -> Job:
         raise Refused(f"device must be auto, cpu, cuda or cuda:N; got {config['device']!r}")
     dtype = Dtype.parse(config["dtype"])
     phase = choice("phase", config["phase"], (*PHASES, "all"))
+    timing, processes = (
+        Timing.parse(config["timing"]),
+        whole("timing.processes", config["timing"].get("processes")),
+    )
+    if processes > MOST_PROCESSES:
+        raise Refused(f"timing.processes must be at most {MOST_PROCESSES}; got {processes}")
     return Job(
         model=model_name,
         target=target,
@@ -122,8 +136,11 @@ def make_job(config: Mapping[str, Any], model_name: str) -> Job:
         timeout_s=number("timeout_s", config["timeout_s"]),
         remeasure_ceilings=choice("ceilings", config["ceilings"], ("cached", "measure")) == "measure",
         retry=flag("retry", config["retry"]),
-        timing=Timing.parse(config["timing"]),
+        timing=timing,
         profile=Profile.parse(config["profile"]),
+        processes=processes,
+        process=whole("process", config["process"], 0),
+        baseline=None if config["baseline"] is None else str(config["baseline"]),
     )
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -12,6 +14,7 @@ from hydra.errors import HydraException
 
 from sweeper.errors import Refused
 
+MOST_CASES = 100_000
 _PATH_KEY = re.compile(r"out|.*_(dir|path|file)")
 _PATH_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)")\s*(?:,|$)|([^,]*)(?:,|$)""")
 _PLAIN = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
@@ -31,6 +34,15 @@ class Setting:
         chosen = self.texts if index is None else self.texts[index : index + 1]
         bare = self.prefix == "~" and self.values == (None,)
         return f"{self.prefix}{self.key}" + ("" if bare else f"={','.join(chosen)}")
+
+    def mapped(self, clean: Callable[[Any], Any]) -> Setting:
+        """Each distinct value once. Unchanged ones keep their text, which may be an interpolation."""
+        distinct: dict[str, tuple[str, Any]] = {}
+        for text, old in zip(self.texts, self.values, strict=True):
+            new = clean(old)
+            distinct.setdefault(repr(new), (text if repr(new) == repr(old) else literal(new), new))
+        texts, values = zip(*distinct.values(), strict=True)
+        return replace(self, texts=texts, values=values)
 
 
 def literal(value: Any) -> str:
@@ -57,16 +69,18 @@ def parse(word: str) -> Setting:
     key = name.lstrip("+~")
     prefix = name[: len(name) - len(key)]
     if not equals and prefix != "~":
-        raise Refused(f"cannot read {word!r}: write key=value, with no space after a comma")
-    if equals and not text:
-        raise Refused(f"{key} has no value")
+        raise Refused(f"cannot read {word!r}: write key=value, with commas between several values")
+    if equals and not text.strip():
+        raise Refused(f"{key} has no value: give one, or leave the key out")
+    if equals and not {"'", '"'} & set(text) and not all(part.strip() for part in text.split(",")):
+        raise Refused(f"{word} has an empty value: remove the extra comma")
     if equals and _PATH_KEY.fullmatch(key):
         paths = [None if path == "null" else path for path in split_paths(text)]
         word = f"{name}={','.join(map(literal, paths))}"
     try:
         override = OverridesParser.create().parse_overrides([word])[0]
         choices = _choices(override)
-    except HydraException as error:
+    except (HydraException, RecursionError) as error:
         raise Refused(f"cannot read {word!r}: {str(error).splitlines()[0]}") from error
     return Setting(prefix, key, tuple(choices), tuple(choices.values()))
 
@@ -76,6 +90,8 @@ def _choices(override: Override) -> dict[str, Any]:
         return {override.get_value_element_as_str(): override.value()}
     if not (override.is_choice_sweep() or override.is_range_sweep()):
         raise Refused(f"{override.input_line}: give a list of values or range(...)")
+    if next(itertools.islice(override.sweep_iterator(), MOST_CASES, None), None) is not None:
+        raise Refused(f"{override.key_or_group} has more than {MOST_CASES:,} values: split the sweep")
     values = map(Override._convert_value, override.sweep_iterator())
     choices = dict(zip(override.sweep_string_iterator(), values, strict=True))
     if not choices:

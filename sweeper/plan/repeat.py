@@ -8,9 +8,10 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from sweeper.plan.grid import CONF, flatten
+from sweeper.plan.grid import flatten
 from sweeper.plan.job import Job
 from sweeper.plan.overrides import literal
+from sweeper.plan.user_configs import CONF
 
 
 @cache
@@ -23,6 +24,7 @@ def command(job: Job, method: str, phase: str, timer: str, dirs: Sequence[str], 
     case = {k: v for k, v in job.case(method, phase).items() if v is not None or k.startswith("model.")}
     settings = flatten({"timing": asdict(job.timing), "profile": asdict(job.profile)})
     settings |= {"device": job.device, "seed": job.seed, "timeout_s": job.timeout_s}
+    settings["timing.processes"] = job.processes
     changed = {k: v for k, v in settings.items() if not isinstance(v, dict) and v != _defaults()[k]}
     added = {word.lstrip("+").partition("=")[0] for word in typed if word.startswith("+")}
     words = [

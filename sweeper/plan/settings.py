@@ -8,8 +8,8 @@ from typing import Any
 from sweeper.plan.values import choice, flag, folder, number, section, whole, wholes
 
 
-def _section(key: str, value: Any, kind: Any) -> dict[str, Any]:
-    keys = [field.name for field in fields(kind)]
+def _section(key: str, value: Any, kind: Any, *more: str) -> dict[str, Any]:
+    keys = [*(field.name for field in fields(kind)), *more]
     return dict.fromkeys(keys) | section(key, value, keys)
 
 
@@ -24,7 +24,7 @@ class Timing:
 
     @classmethod
     def parse(cls, value: Any) -> Timing:
-        given = _section("timing", value, cls)
+        given = _section("timing", value, cls, "processes")  # the job's, as it does not change a sample
         return cls(
             warmup=None if given["warmup"] is None else whole("timing.warmup", given["warmup"], 0),
             repeats=None if given["repeats"] is None else whole("timing.repeats", given["repeats"]),

@@ -1,16 +1,28 @@
 """Checks on single config values."""
 
 import math
+import re
 from collections.abc import Collection
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
 from sweeper.errors import Refused, unknown
 
+_SIZE = re.compile(r"(\d[\d_]*\.?\d*(?:e\+?\d{1,2})?) ?(?:([km])i?)?", re.IGNORECASE | re.ASCII)
+
+
+def as_size(value: Any) -> Any:
+    """The whole number that `2k` (2048), `2_048` or `1e3` stands for; anything else as it is."""
+    size = value
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip())):
+        size = Fraction(match[1].replace("_", "")) * 1024 ** " km".index((match[2] or " ").lower())
+    is_whole = type(size) in (float, Fraction) and abs(size) < 2**63 and size == int(size)
+    return int(size) if is_whole else value
+
 
 def whole(key: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
+    value = as_size(value)
     if type(value) is not int or not least <= value < 2**63:
         raise Refused(f"{key} must be a whole number, at least {least}; got {value!r}")
     return value

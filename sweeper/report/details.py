@@ -79,7 +79,7 @@ def _scopes(scopes: list[Row], where: str, console: Console) -> None:
 
 
 def _targets(results: Results, console: Console) -> None:
-    ranked = results.targets_by_series()
+    ranked = results.targets_by_series
     for timer in dict.fromkeys(rows[0]["timer"] for rows, _ in ranked):
         title = f"Kernel targets across the grid, timer={timer}"
         table = titled(title, ("method", "target"), ("of the step", "speed-up at best"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -61,7 +60,6 @@ def operator_roofline(results: Results, rows: Sequence[Row], name: str, subtitle
         rows[0], every, [(op["flops"] / op["bytes"], op["flops"] / op["time_ms"] / 1e9) for op in every]
     )
     colours, keys = _palette([_by_operator(ops) for ops in drawn]), swept_keys(rows)
-    limits = (*limits[:3], 8 * limits[3])  # room for the roofs' names
     for ax, row, ops, whole in zip(axes, rows, drawn, wholes, strict=True):
         left_out = max(0, 1 - sum(op["time_ms"] for op in ops) / whole)
         ax.set_title(style.wrapped(f"{series_label(row)} {point_label(row, keys)}", len(rows)), size=11)
@@ -80,7 +78,7 @@ def operator_roofline(results: Results, rows: Sequence[Row], name: str, subtitle
             edgecolors="white",
             zorder=3,
         )
-        ax.label_outer()
+    style.label_edges(axes)
     named = colours | {OTHER: "#bbbbbb"}
     handles = [
         Line2D([], [], marker="o", ms=9, ls="", color=colour, label=label) for label, colour in named.items()
@@ -142,7 +140,7 @@ def _stacked(
         ax.barh(range(len(labels)), widths, 0.75, left, color=colour, ec="white", lw=0.5)
         left = [a + b for a, b in zip(left, widths, strict=True)]
     spare = max(0, 6 - len(labels)) / 2
-    ax.set_yticks(range(len(labels)), [textwrap.fill(label, 52, max_lines=2) for label in labels], size=10)
+    ax.set_yticks(range(len(labels)), [style.folded(label, 52, 2) for label in labels], size=10)
     ax.set(
         xlim=(0, max(left) * 1.2),
         ylim=(len(labels) - 0.4 + spare, -0.6 - spare),

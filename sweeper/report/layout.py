@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sweeper.analyze.points import case_keys, distinct, grouped, swept_keys
+from sweeper.analyze.points import SERIES_KEYS, case_keys, distinct, grouped, swept_keys
+from sweeper.analyze.selection import column
+from sweeper.errors import Refused
 from sweeper.records import Row
 from sweeper.report.text import point_label
 
 MOST_PANELS, MOST_BARS = 6, 20
-SERIES_KEYS = ("model", "method", "compile")
 
 
 @dataclass(frozen=True)
@@ -30,17 +31,39 @@ class Layout:
 
 def choose(rows: Sequence[Row], x: str | None = None) -> Layout:
     swept = [key for key in swept_keys(rows) if key not in SERIES_KEYS]
-    x = x if x in swept else _best_axis(rows, swept)
-    facets = [key for key in swept if key != x] if x else [key for key in swept if key == "phase"]
+    named = x if x in swept else None
+    x = _best_axis(rows, [named] if named else swept, swept, 0 if named else 1.5)
+    if named:  # a key that is not a number gives bars
+        facets = [key for key in swept if key != named]
+    else:
+        facets = [key for key in swept if (key != x if x else key == "phase")]
     facets.sort(key=lambda key: key != "phase")
     labels = [key for key in swept if key not in facets]
     panels = []
     for group in grouped(rows, facets).values():
         parts = [group] if x else _split(group, labels)
         panels += [Panel(point_label(group[0], facets), part) for part in parts]
-    most = MOST_PANELS if x else 2
+    wordy = not x and max(len(point_label(row, labels)) for row in rows) > 40
+    most = MOST_PANELS if x else 1 if wordy else 2
     pages = [panels[start : start + most] for start in range(0, len(panels), most)]
     return Layout(x, labels, pages)
+
+
+def axis(rows: Sequence[Row], name: str) -> str:
+    """The swept key that a user has named."""
+    swept = [key for key in swept_keys(rows) if key not in SERIES_KEYS]
+    if (key := column(name, case_keys(rows))) not in swept:
+        raise Refused(
+            f"{key} was not swept, so it cannot be an axis: choose from {', '.join(swept) or '(none)'}"
+        )
+    return key
+
+
+def spread(panels: list[Panel], most: int) -> list[Panel]:
+    """Evenly spaced ones, from the first to the last."""
+    if len(panels) <= most:
+        return panels
+    return [panels[round(step * (len(panels) - 1) / max(most - 1, 1))] for step in range(most)]
 
 
 def fixed_label(rows: Sequence[Row]) -> str:
@@ -52,15 +75,15 @@ def fixed_label(rows: Sequence[Row]) -> str:
     return point_label({key: distinct(rows, key)[0] for key in keys}, keys)
 
 
-def _best_axis(rows: Sequence[Row], swept: list[str]) -> str | None:
+def _best_axis(rows: Sequence[Row], choices: list[str], swept: list[str], shortest: float) -> str | None:
     """The numeric key that gives the longest lines. Paired shapes give none."""
     lengths = {}
-    for key in swept:
+    for key in choices:
         if all(type(row.get(key)) in (int, float) for row in rows):
             others = [*SERIES_KEYS, *(other for other in swept if other != key)]
             lengths[key] = len(rows) / len(grouped(rows, others))
     best = max(lengths, key=lambda key: (lengths[key], key == "seq_len"), default=None)
-    return best if best and lengths[best] >= 1.5 else None
+    return best if best and lengths[best] >= shortest else None
 
 
 def _split(rows: list[Row], labels: list[str]) -> list[list[Row]]:

@@ -11,10 +11,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from sweeper.analyze.points import grouped
+from sweeper.analyze.points import SERIES_KEYS, grouped
 from sweeper.records import Row
 from sweeper.report import style
-from sweeper.report.layout import SERIES_KEYS, Layout, Panel
+from sweeper.report.layout import Layout, Panel
 from sweeper.report.text import figure as digits
 from sweeper.report.text import point_label
 from sweeper.workload import ARITHMETIC
@@ -24,6 +24,19 @@ GREY = "#555555"
 
 def has_point(row: Row) -> bool:
     return bool(row["flops"] and (row["bytes"] or row["min_bytes"]) and row["peak_gb_per_s"])
+
+
+def by_roofs(rows: Sequence[Row]) -> list[list[Row]]:
+    """The rows that have a point, kept apart where their ceilings differ by more than a plot would show."""
+    keys = ["peak_gb_per_s", *(f"peak_tflops_{kind}" for kind in ARITHMETIC)]
+    groups: dict[tuple[float, ...], list[Row]] = {}
+    for roofs, having in grouped(filter(has_point, rows), keys).items():
+        pairs = ((known, zip(roofs, known, strict=True)) for known in groups)
+        near = (
+            known for known, each in pairs if all(math.isclose(a or 0, b or 0, rel_tol=0.05) for a, b in each)
+        )
+        groups.setdefault(next(near, roofs), []).extend(having)
+    return sorted(groups.values(), key=len, reverse=True)
 
 
 def _intensity(row: Row) -> float:
@@ -50,16 +63,18 @@ def draw(page: list[Panel], layout: Layout, looks: style.Looks, name: str, subti
                     lw=1,
                     ls=look.line,
                 )
-            for row in series:
-                x, y = _intensity(row), row["tflops"]
-                low, high = (row["flops"] / row[end] / 1e9 for end in ("ci_high_ms", "ci_low_ms"))
-                ax.vlines(x, low, high, look.colour)
-                size = sizes[tuple(row.get(key) for key in layout.labels)]
-                face, edge = (look.colour, "white") if row["bytes"] else ("none", look.colour)
-                ax.plot(x, y, marker=look.marker, ms=size, mfc=face, mec=edge, zorder=3)
-                if row["above_roof"]:
-                    ax.plot(x, y, marker="o", ms=size + 8, mfc="none", mec="red")
-        ax.label_outer()
+            xs, ys = np.array([(_intensity(row), row["tflops"]) for row in series]).T
+            low, high = (
+                [row["flops"] / row[end] / 1e9 for row in series] for end in ("ci_high_ms", "ci_low_ms")
+            )
+            ax.vlines(xs, low, high, look.colour)
+            size = np.array([sizes[tuple(map(row.get, layout.labels))] for row in series])
+            faces = [look.colour if row["bytes"] else "none" for row in series]
+            edges = ["white" if row["bytes"] else look.colour for row in series]
+            ax.scatter(xs, ys, size**2, marker=look.marker, fc=faces, ec=edges, lw=0.7, zorder=3)
+            if above := [place for place, row in enumerate(series) if row["above_roof"]]:
+                ax.scatter(xs[above], ys[above], (size[above] + 8) ** 2, fc="none", ec="red")
+    style.label_edges(axes)
     shown = list(points) if len(points) <= 5 else [next(iter(points)), list(points)[-1]]
     extra = [
         _key(point_label(points[key][0], layout.labels).replace(", ", "\n"), marker="o", ms=sizes[key], ls="")
@@ -95,7 +110,13 @@ def frame(ceilings: Row, rows: Sequence[Row], points: Sequence[tuple[float, floa
     xs = [x for x, _ in points] + [peak / bandwidth for peak in peaks]
     ys = [y for _, y in points] + peaks
     left = min(xs) / 4
-    return left, max(xs) * 6, min(min(ys) / 2, left * bandwidth), max(ys) * 4
+    bottom = min(min(ys) / 2, left * bandwidth)
+    return (
+        left,
+        max(xs) * 6,
+        bottom,
+        max(ys) * max(4, (max(ys) / bottom) ** 0.33),
+    )  # room for the roofs' names
 
 
 def roofs(ax: Axes, ceilings: Row, rows: Sequence[Row], limits: tuple[float, ...]) -> None:
@@ -113,7 +134,7 @@ def roofs(ax: Axes, ceilings: Row, rows: Sequence[Row], limits: tuple[float, ...
         text = f"{kind} {digits(peak)}" + (f" of {sheet:g}" if sheet else "")
         # Below its line when the roof above leaves no room; in the corner when no roof has any.
         height, shift = (peak, -13) if above < 3 * peak else (sheet or peak, 3)
-        if top / bottom > 2e4:
+        if top / bottom > 5e4:
             listed.append(text)
         else:
             place: Any = {"textcoords": "offset points", "ha": "right", "color": GREY, "size": 10}

@@ -23,13 +23,17 @@ _WHEN_NARROW = ("TFLOP/s", "MiB", "±")
 def show(results: Results, console: Console) -> None:
     rows = results.rows
     for (device,), on_device in grouped(rows, ["device_name"]).items():
-        console.print(f"\n{printable(device)}: {ceilings_line(on_device[-1])}")
+        console.print()
+        for (version,), same in grouped(on_device, ["version"]).items():
+            console.print(
+                f"{printable(device + (f' @{version}' if version else ''))}: {ceilings_line(same[-1])}"
+            )
         keys = [key for key in swept_keys(on_device) if key != "compile"]
         if len({row["model"] for row in on_device}) > 1:
             keys.insert(0, "model")
         for (timer,), timed in grouped(on_device, ["timer"]).items():
             points = contests(timed)
-            console.print(_table(points[:MOST_POINTS], keys, timer, console.width))
+            console.print(_table(points[:MOST_POINTS], keys, timer, console.width, results.baseline))
             if len(points) > MOST_POINTS:
                 console.print(f"  and {len(points) - MOST_POINTS} more points")
     details.show(results, console)
@@ -47,9 +51,10 @@ def ceilings_line(row: Row) -> str:
     return f"{rate('', row['peak_gb_per_s'], row['datasheet_gb_per_s'])} GB/s; {', '.join(peaks)} TFLOP/s"
 
 
-def _table(points: list[Contest], keys: list[str], timer: str, width: int) -> Table:
+def _table(points: list[Contest], keys: list[str], timer: str, width: int, baseline: str | None) -> Table:
     heads = [head for head in _HEADS if width >= 120 or head not in _WHEN_NARROW]
-    table = details.titled(f"timer={timer}")
+    heads += ["speed-up"] * (baseline is not None)
+    table = details.titled(f"timer={timer}" + (f", speed-up over {baseline}" if baseline else ""))
     table.add_column("point", overflow="fold")
     for head in heads:
         table.add_column(head, justify="left" if head in ("method", "bound") else "right", no_wrap=True)
@@ -92,6 +97,7 @@ def _timed_cells(row: Row) -> dict[str, str]:
         "TFLOP/s": figure(row["tflops"]),
         "of roof": "–" if row["roof_pct"] is None else f"{row['roof_pct']:.0f}%" + "!" * row["above_roof"],
         "bound": row["bound"] or "–",
+        "speed-up": f"{row['speedup']:.2f}×" if "speedup" in row else "–",
         "MiB": figure(row["peak_allocated_mib"]),
         "error": "unchecked" if row["checked"] == "none" else error,
     }

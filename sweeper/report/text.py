@@ -8,6 +8,12 @@ from typing import Any
 
 from sweeper.records import Row
 
+TIMER_NAMES = {
+    "wall": "synchronised wall clock",
+    "events": "CUDA events",
+    "graph": "CUDA graph replay, warm cache",
+    "graph_cold": "CUDA graph replay, cold cache",
+}
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 
 
@@ -54,8 +60,13 @@ def point_label(row: Row, keys: Sequence[str]) -> str:
     return ", ".join(parts)
 
 
-def method_label(row: Row) -> str:
-    return printable(row["method"], 36) + (" (compiled)" if row["compile"] else "")
+def method_label(row: Row, limit: int | None = 36) -> str:
+    version = f" @{printable(row['version'], 20)}" if row.get("version") else ""
+    return printable(row["method"], limit) + (" (compiled)" if row["compile"] else "") + version
+
+
+def checked_label(row: Row) -> str:
+    return method_label(row) + (" (unchecked)" if row["checked"] == "none" else "")
 
 
 def series_label(row: Row) -> str:

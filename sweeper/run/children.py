@@ -85,11 +85,13 @@ def run(
     timeout_s: float,
     log: Path | None,
     receive: Callable[[dict[str, Any]], None],
+    watch: dict[str, Any] | None = None,
 ) -> Failure | None:
-    """Passes each of the child's records to `receive`, as it arrives."""
+    """Passes each of the child's records to `receive`, as it arrives. `watch` is a lease's."""
     server = start()
     server.used = True
     request = {"task": task, "arguments": arguments, "timeout_s": timeout_s, "log": str(log or os.devnull)}
+    request["watch"] = watch
     done, raised, stage = False, None, "starting"
     try:
         with suppress(ConnectionError):

@@ -3,24 +3,26 @@
 from __future__ import annotations
 
 import json
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
+
+from sweeper.run.lease import Lease
 
 NAME = "journal.jsonl"
 
 
-def write(out: Path, **entry: Any) -> None:
-    with (out / NAME).open("a") as file:
-        file.write(json.dumps(entry) + "\n")
+def write(lease: Lease, **entry: Any) -> None:
+    with suppress(OSError), (lease.out / NAME).open("a") as file:  # only progress depends on it
+        file.write(json.dumps(entry | {"sweep_id": lease.sweep_id}) + "\n")
 
 
 class Reader:
-    """Reads the entries written after it was made."""
+    """Reads the entries of one sweep."""
 
-    def __init__(self, out: Path) -> None:
-        self.path = out / NAME
+    def __init__(self, lease: Lease) -> None:
+        self.path, self.sweep_id = lease.out / NAME, lease.sweep_id
         self.path.touch()
-        self.start = self.offset = self.path.stat().st_size
+        self.offset = self.path.stat().st_size
 
     def read(self) -> list[dict[str, Any]]:
         with self.path.open("rb") as file:
@@ -33,4 +35,4 @@ class Reader:
                 entries.append(json.loads(line))
             except ValueError:  # appends from several hosts can interleave
                 continue
-        return entries
+        return [entry for entry in entries if entry.get("sweep_id") == self.sweep_id]

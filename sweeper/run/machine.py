@@ -8,24 +8,36 @@ from functools import cache
 import yaml
 
 from sweeper.errors import Refused
-from sweeper.plan.grid import CONF
+from sweeper.plan.user_configs import CONF
 from sweeper.records import Row
 from sweeper.run import children
 
 PROBE_TIMEOUT_S = 300
+_ceilings: dict[tuple[str, float | None], tuple[Row, str | None]] = {}
 
 
 @cache
-def machine(device: str, remeasure_ceilings: bool) -> tuple[Row, str | None]:
-    """The columns, and a warning if the ceilings could not be measured."""
-    values, failure = children.ask("probe", {"request": device, "again": remeasure_ceilings}, PROBE_TIMEOUT_S)
-    if not values:
-        raise Refused(f"cannot open device={device}: {failure and failure.reason}")
-    row = {key: value for part in values for key, value in part.items()}
-    warning = f"no ceilings: {failure.reason}" if failure else None
-    if row.pop("busy", False):
-        warning = "the roofs were measured on a busy host and may be low: run again with ceilings=measure"
-    return row | datasheet(row["device_name"]) | {"git_commit": _commit()}, warning
+def devices(request: str) -> list[Row]:
+    """Those that a `device=` value allows. Describing them does not disturb a timing."""
+    values, failure = children.ask("devices", {"request": request}, PROBE_TIMEOUT_S)
+    if failure:
+        raise Refused(f"cannot open device={request}: {failure.reason}")
+    return values
+
+
+def columns(device: Row, since: float | None) -> tuple[Row, str | None]:
+    """For the holder of the device's lock: the columns, and a warning if the ceilings are in doubt.
+
+    Ceilings that were cached before `since` are measured again.
+    """
+    if (key := (device["device"], since)) not in _ceilings:
+        values, failure = children.ask("ceilings", {"description": device, "since": since}, PROBE_TIMEOUT_S)
+        row = device | (values[0] if values else {})
+        warning = f"no ceilings: {failure.reason}" if failure else None
+        if row.pop("busy", False):
+            warning = "the roofs were measured on a busy host and may be low: run again with ceilings=measure"
+        _ceilings[key] = row | datasheet(row["device_name"]) | {"git_commit": _commit()}, warning
+    return _ceilings[key]
 
 
 def datasheet(device_name: str) -> Row:

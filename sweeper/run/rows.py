@@ -11,8 +11,7 @@ from sweeper.analyze import roofline, stats, targets
 from sweeper.plan.job import Job
 from sweeper.records import Row, digest
 from sweeper.run.children import Failure
-
-Key = tuple[str, str]  # phase, timer
+from sweeper.run.ledger import UNFINISHED, Key
 
 
 class Run:
@@ -68,6 +67,6 @@ class Run:
             row |= summary
             position, on_roof = roofline.place(row)
             row |= position | {"tokens_per_s": row["tokens"] and 1e3 * row["tokens"] / row["median_ms"]}
-            unfinished = [] if ended else ["no cost or profile: the run had not finished"]
+            unfinished = [] if ended else [UNFINISHED]
             warnings = warnings + on_samples + on_roof + unfinished
         return row | {"warnings": "\n".join(warnings) or None}

@@ -22,11 +22,16 @@ from typing import Any, NoReturn
 
 from sweeper.errors import Refused, one_line
 from sweeper.records import SCHEMA_VERSION
+from sweeper.run.lease import die_with_parent, has_ended
+from sweeper.run.shadows import hide_top_level_folders
+
+WATCH_S = 1.0
 
 
 def serve(descriptor: int) -> NoReturn:
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
+    hide_top_level_folders()
     _preload()
     wake, alarm = socket.socketpair()
     alarm.setblocking(False)
@@ -39,7 +44,7 @@ def serve(descriptor: int) -> NoReturn:
                 signal.set_wakeup_fd(-1)
                 signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                 _child(channel, request)
-            _send(channel, {"kind": "exit"} | _supervise(pid, request["timeout_s"], channel, wake))
+            _send(channel, {"kind": "exit"} | _supervise(pid, request, channel, wake))
     os._exit(0)  # unloading torch takes a second
 
 
@@ -64,14 +69,16 @@ def _send(channel: socket.socket, record: dict[str, Any]) -> None:
     channel.sendall(b"\n" + json.dumps(record | {"version": SCHEMA_VERSION}, default=str).encode() + b"\n")
 
 
-def _supervise(pid: int, timeout_s: float, channel: socket.socket, wake: socket.socket) -> dict[str, Any]:
-    deadline = time.monotonic() + timeout_s
+def _supervise(
+    pid: int, request: dict[str, Any], channel: socket.socket, wake: socket.socket
+) -> dict[str, Any]:
+    deadline = time.monotonic() + request["timeout_s"]
     while True:
         ended, status = os.waitpid(pid, os.WNOHANG)
         left = deadline - time.monotonic()
-        if ended or left <= 0:
+        if ended or left <= 0 or (request["watch"] and has_ended(**request["watch"])):
             break
-        ready = select.select([channel, wake], [], [], min(left, 3600))[0]
+        ready = select.select([channel, wake], [], [], min(left, WATCH_S))[0]
         if channel in ready:  # the driver says nothing during a task, so it has hung up
             break
         if ready:
@@ -90,6 +97,7 @@ def _child(channel: socket.socket, request: dict[str, Any]) -> NoReturn:
     code = 1
     try:
         os.setpgid(0, 0)
+        die_with_parent()  # in case the server itself is killed
         log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
         os.dup2(log, 1)
         os.dup2(log, 2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,19 @@ import yaml
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, OmegaConf
 
-from sweeper.files import slug
+from sweeper.files import slug, write_atomically
 from sweeper.plan import repeat
 from sweeper.plan.job import Job, make_job, resolve
 from sweeper.records import Row, digest
-from sweeper.run import children, journal
+from sweeper.run import children, journal, locks, machine
 from sweeper.run.children import Failure
-from sweeper.run.machine import machine
-from sweeper.run.rows import Key, Run
+from sweeper.run.lease import Abandoned, Lease, has_ended
+from sweeper.run.ledger import Key, Ledger, ledger_of
+from sweeper.run.rows import Run
 from sweeper.store import Store
 
 MERGE_SHARE = 0.1
+_next_merge = 0.0
 
 
 def _job_folder(model: str, _root_: DictConfig) -> str:
@@ -32,98 +34,114 @@ def _job_folder(model: str, _root_: DictConfig) -> str:
 OmegaConf.register_new_resolver("sweeper_job", _job_folder, replace=True)
 
 
-def latest_statuses(store: Store) -> dict[str, str]:
-    if not store.exists():
-        return {}
-    table = store.table("results").sort_by("run_id")
-    return dict(zip(table["request_id"].to_pylist(), table["status"].to_pylist(), strict=True))
+def run_job(lease: Lease, config: DictConfig) -> set[str]:
+    """Returns the statuses of the job's rows, kept or measured."""
+    lease.check()
+    lease.restore_devices()
+    hydra, plain = HydraConfig.get(), resolve(config)
+    job, job_dir = make_job(plain, hydra.runtime.choices["model"]), Path(hydra.runtime.output_dir)
+    if job.process == 0:
+        text = yaml.safe_dump(plain, sort_keys=False, allow_unicode=True)
+        write_atomically(job_dir / "config.yaml", text.encode())
+    devices = lease.devices.get(job.device) or machine.devices(job.device)
+    ledger = ledger_of(lease.out, lease.sweep_id)
+    announce = cache(lambda: journal.write(lease, event="wait", label=devices[0]["device_name"]))
+
+    def waiting() -> None:
+        announce()
+        lease.check()
+
+    # One device for the whole job, so that its methods are compared on the same card.
+    with locks.any_free(devices, waiting) as device:
+        work = _Work(lease, job, job_dir, list(hydra.overrides.task), ledger, devices, device)
+        return {status for method in job.methods for status in work.answer(method)}
 
 
-class Folder:
-    """A store, with the status of each request that it already answers."""
+@dataclass(frozen=True)
+class _Work:
+    lease: Lease
+    job: Job
+    job_dir: Path
+    typed: list[str]
+    ledger: Ledger
+    devices: list[Row]
+    device: Row
 
-    def __init__(self, out: Path) -> None:
-        self.store = Store(out)
-        self.next_merge = 0.0
-        self.statuses = latest_statuses(self.store)
-        self.failed_earlier = {r for r, status in self.statuses.items() if status not in ("ok", "skipped")}
+    def answer(self, method: str) -> list[str]:
+        self.ledger.refresh()
+        statuses = self.ledger.statuses(self.job, method, self.devices)
+        missing = [key for key, status in statuses.items() if status is None]
+        kept = [status for status in statuses.values() if status]
+        label = f"{self.job.folder_name.rpartition('-')[0]} {method}"
+        label += f", process {self.job.process + 1}" * (self.job.processes > 1)
+        measured = []
+        if missing:
+            journal.write(self.lease, event="start", label=label)
+            measured = [row["status"] for row in self._measure(method, missing).rows.values()]
+        if missing or not self.lease.devices:  # on its own machine the driver has counted what is kept
+            journal.write(self.lease, event="end", label=label, statuses=measured)
+        return kept + measured
 
-    def lacks(self, request: str, retry: bool) -> bool:
-        return request not in self.statuses or (retry and request in self.failed_earlier)
+    def _measure(self, method: str, keys: list[Key]) -> Run:
+        job, lease = self.job, self.lease
+        since = lease.started if job.remeasure_ceilings else None
+        columns, warning = machine.columns(self.device, since)
+        run = Run(job, method, {key: self._row(method, *key) | columns for key in keys})
+        for key in keys if warning else ():
+            run.warnings[key].append(str(warning))
+        store, part = Store(lease.out), None
 
-    def save(self, run: Run, ended: bool) -> None:
-        tables = run.tables(ended)
-        self.store.save(run.run_id, tables)
-        self.statuses |= {row["request_id"]: row["status"] for row in tables["results"]}
-        self.failed_earlier -= {row["request_id"] for row in tables["results"]}
-        # Merging rewrites the tables, so it gets rarer as they grow; and never beside a child's timing.
-        if ended and (start := time.monotonic()) >= self.next_merge:
-            self.store.merge()
-            self.next_merge = start + (time.monotonic() - start) / MERGE_SHARE
+        def receive(record: dict[str, Any]) -> None:
+            nonlocal part
+            if run.receive(record):
+                part = store.save(run.run_id, run.tables(ended=False), replaces=part)
 
+        failure: Failure | None = Failure("skipped", f"{job.model} has no method {method!r}")
+        if method in job.known_methods:
+            name = method if slug(method) == method else f"{slug(method)}-{digest(method, 6)}"
+            stem = self.job_dir / (f"{name}.{job.process + 1}" if job.process else name)
+            arguments: Row = {
+                "job": asdict(replace(job, device=self.device["device"])),
+                "method": method,
+                "timers": {phase: [t for p, t in keys if p == phase] for phase, _ in keys},
+                "stem": str(stem),
+                "oracle": self._oracle(method),
+                "machine": columns,
+            }
+            lease.check()
+            log = Path(f"{stem}.log")
+            failure = children.run("measure", arguments, job.timeout_s, log, receive, lease.watch())
+        if failure:
+            if has_ended(**lease.watch()):  # a child that was killed with the sweep has not failed
+                children.stop()
+                raise Abandoned
+            run.fail(failure)
+        store.save(run.run_id, run.tables(ended=True), replaces=part)
+        if lease.in_driver:
+            _merge_now_and_then(store)
+        return run
 
-folder = cache(Folder)
+    def _row(self, method: str, phase: str, timer: str) -> Row:
+        job = self.job
+        return job.case(method, phase) | {
+            "timer": timer,
+            "request_id": job.request_id(method, phase, timer, self.device),
+            "command": repeat.command(job, method, phase, timer, self.lease.config_dirs, self.typed),
+            "job_dir": f"jobs/{self.job_dir.name}",
+            "sweep_id": self.lease.sweep_id,
+            **{key: getattr(job, key) for key in ("seed", "tolerance", "process", "baseline")},
+        }
 
-
-def requests(job: Job, method: str) -> dict[Key, str]:
-    columns, _ = machine(job.device, job.remeasure_ceilings)
-    timers = job.timers(columns["device"])
-    return {(p, t): job.request_id(method, p, t, columns) for p in job.phases for t in timers}
-
-
-def run_job(config: DictConfig) -> None:
-    hydra = HydraConfig.get()
-    plain = resolve(config)
-    job = make_job(plain, hydra.runtime.choices["model"])
-    job_dir = Path(hydra.runtime.output_dir)
-    (job_dir / "config.yaml").write_text(yaml.safe_dump(plain, sort_keys=False, allow_unicode=True), "utf-8")
-    config_dirs = [path.removeprefix("file://") for path in hydra.searchpath]
-    for method in job.methods:
-        _run_method(job, method, Path(config.out), job_dir, config_dirs, list(hydra.overrides.task))
-
-
-def _run_method(
-    job: Job, method: str, out: Path, job_dir: Path, config_dirs: list[str], typed: list[str]
-) -> None:
-    stored = folder(out)
-    columns, warning = machine(job.device, job.remeasure_ceilings)
-    shared = columns | {"seed": job.seed, "tolerance": job.tolerance, "job_dir": f"jobs/{job_dir.name}"}
-    rows: dict[Key, Row] = {}
-    timers: dict[str, list[str]] = {}
-    for (phase, timer), request in requests(job, method).items():
-        if stored.lacks(request, job.retry):
-            command = repeat.command(job, method, phase, timer, config_dirs, typed)
-            own = {"timer": timer, "request_id": request, "command": command}
-            rows[phase, timer] = job.case(method, phase) | shared | own
-            timers.setdefault(phase, []).append(timer)
-    if not rows:
-        return
-    run = Run(job, method, rows)
-    for key in rows if warning else ():
-        run.warnings[key].append(str(warning))
-    label = f"{job.folder_name.rpartition('-')[0]} {method}"
-    journal.write(out, event="start", label=label)
-
-    def receive(record: dict[str, Any]) -> None:
-        if run.receive(record):
-            stored.save(run, ended=False)
-
-    failure: Failure | None = Failure("skipped", f"{job.model} has no method {method!r}")
-    if method in job.known_methods:
-        stem = job_dir / (method if slug(method) == method else f"{slug(method)}-{digest(method, 6)}")
-        arguments: Row = {"job": asdict(job), "method": method, "timers": timers, "stem": str(stem)}
-        arguments |= {"oracle": _oracle(job, method, stored), "machine": columns}
-        failure = children.run("measure", arguments, job.timeout_s, Path(f"{stem}.log"), receive)
-    if failure:
-        run.fail(failure)
-    stored.save(run, ended=True)
-    journal.write(
-        out, event="end", label=label, statuses={r["request_id"]: r["status"] for r in rows.values()}
-    )
+    def _oracle(self, method: str) -> str | None:
+        """The first method, unless it is known to fail: it would take the others down with it."""
+        first = self.job.known_methods[0]
+        statuses = set(self.ledger.statuses(self.job, first, self.devices).values())
+        return None if method == first or statuses - {"ok", "skipped", None} else first
 
 
-def _oracle(job: Job, method: str, stored: Folder) -> str | None:
-    """The first method, unless it is known to fail: it would take the others down with it."""
-    first = job.known_methods[0]
-    statuses = {stored.statuses.get(request) for request in requests(job, first).values()}
-    return None if method == first or statuses - {"ok", "skipped", None} else first
+def _merge_now_and_then(store: Store) -> None:
+    """Merging rewrites the tables, so it gets rarer as they grow; and never runs beside a child's timing."""
+    global _next_merge
+    if (start := time.monotonic()) >= _next_merge:
+        store.merge()
+        _next_merge = start + (time.monotonic() - start) / MERGE_SHARE

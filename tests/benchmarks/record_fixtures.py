@@ -56,7 +56,7 @@ def traced(step, card):
 if __name__ == "__main__":
     card = device.select("cuda")
     machine = device.describe(card)
-    machine |= ceilings.load(card, machine, again=False)
+    machine |= ceilings.load(card, machine)
     steps = {name: timed(words, card) for name, words in CASES.items()}
     for name, (step, times) in steps.items():
         fixture = times | traced(step, card) | {"machine": machine | {"device_uuid": None}}

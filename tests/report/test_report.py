@@ -5,7 +5,8 @@ import pytest
 from helpers import ROOT, sweeper
 
 from sweeper import load
-from sweeper.analyze.points import collapse, contests
+from sweeper.analyze.points import contests
+from sweeper.analyze.repeats import collapse
 from sweeper.report import layout
 from sweeper.report.style import Looks
 

@@ -6,13 +6,12 @@ import shlex
 import signal
 import subprocess
 import sys
-import time
 
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 import yaml
-from helpers import QUICK, USER, command, environment, sweep, sweeper
+from helpers import QUICK, USER, command, environment, eventually, sweep, sweeper
 
 from sweeper import load
 
@@ -21,7 +20,9 @@ SMALL = ["batch_size=2", "d_model=6", "model.hidden_dim=8"]
 
 def test_a_sweep_leaves_tables_plots_and_job_folders(tmp_path):
     out = tmp_path / "2024_01 é=x"
-    rows, shown = sweep(out, "-m", "dtype=bf16,fp32", "seq_len=17,40", *SMALL, *QUICK)
+    rows, shown = sweep(
+        out, "-m", "dtype=bf16,fp32", "seq_len=17,40", *SMALL, *QUICK, "formats=[png,svg,pdf]"
+    )
     assert len(rows) == 2 * 2 * 4 * 2
     assert not rows.duplicated(["run_id", "case_id", "timer"]).any()
     assert rows.run_id.nunique() == 16 and rows.case_id.nunique() == 32
@@ -54,12 +55,13 @@ def test_a_sweep_leaves_tables_plots_and_job_folders(tmp_path):
     assert yaml.safe_load((job / "config.yaml").read_text())["seq_len"] == row.seq_len
     assert json.loads((job / "direct.forward.trace.json").read_text())["traceEvents"]
     assert "aten::_fft_r2c" in (job / "direct.forward.profile.txt").read_text()
-    assert (out / "multirun.yaml").exists()
+    assert (out / "multirun.yaml").exists() and "Findings" in (out / "report.html").read_text()
     assert "left" in shown and "vs best" in shown and str(out) in shown
 
 
 def test_every_failure_becomes_a_row_and_the_sweep_goes_on(tmp_path):
-    rows, shown = sweep(tmp_path, "model=troubled", "timeout_s=8", "profile.enabled=false", *QUICK, status=1)
+    words = "model=troubled", "timeout_s=8", "profile.enabled=false", "formats=svg"
+    rows, shown = sweep(tmp_path, *words, *QUICK, status=1)
     expected = {
         "good": ("ok", None),
         "wrong": ("incorrect", "off by"),
@@ -108,7 +110,7 @@ def test_a_known_delay_is_measured_and_its_command_repeats_the_case(tmp_path):
     (row,) = rows.to_dict("records")
     assert row["min_ms"] >= 20 and row["tokens"] == 21
     assert (row["metric.naps"], row["metric.note"]) == (1, "short")
-    assert sweeper(*shlex.split(row["command"])[3:], f"out={tmp_path / 'b'}").returncode == 0
+    assert sweeper(*shlex.split(row["command"])[3:], f"out={tmp_path / 'b'}", "formats=[]").returncode == 0
     (again,) = load(tmp_path / "b").to_dict("records")
     assert again["request_id"] == row["request_id"] and again["case_id"] == row["case_id"]
     assert again["run_id"] != row["run_id"]
@@ -152,13 +154,6 @@ def test_an_interrupted_sweep_keeps_its_rows_and_leaves_no_child(tmp_path, numbe
     assert list(load(tmp_path).method) == ["good", "good"]
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 200
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.1)
-    return condition()
-
-
 @pytest.mark.parametrize(
     ("words", "message"),
     [
@@ -178,6 +173,6 @@ def test_a_refusal_is_one_line_and_nothing_runs(tmp_path, words, message):
 
 
 def test_only_children_import_torch():
-    modules = "sweeper, sweeper.cli, sweeper.run.sweep, sweeper.report.summary"
+    modules = "sweeper, sweeper.cli, sweeper.run.sweep, sweeper.report.summary, sweeper.report.plots"
     code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0

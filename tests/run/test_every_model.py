@@ -2,7 +2,8 @@ import pytest
 import yaml
 from helpers import DEVICE, QUICK, ROOT, sweep
 
-from sweeper.plan.grid import options, plan
+from sweeper.plan.grid import plan
+from sweeper.plan.user_configs import options
 
 MODELS = {path.stem: yaml.safe_load(path.read_text()) for path in sorted(ROOT.glob("conf/model/*.yaml"))}
 AWKWARD = ["batch_size=3", "seq_len=67", "d_model=20"]

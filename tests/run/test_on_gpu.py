@@ -35,6 +35,7 @@ def test_a_users_scopes_and_overridden_ttgir(tmp_path):
         "timer=wall",
         "profile.scopes=true",
         "profile.scope_warps=[0,2]",
+        "formats=png",
         *QUICK,
     )
     rows, _ = sweep(tmp_path / "a", *words, device="cuda")
@@ -72,3 +73,13 @@ def test_counters_and_telemetry_are_values_or_a_reason(tmp_path):
     assert 0 < row.tensor_active_pct <= 100 or "no activity" in row.warnings
     assert row.energy_per_token_j > 0 or "no power" in row.warnings
     assert row.host_syncs == 0 and row.allocated_bytes == row.freed_bytes > 0
+
+
+def test_running_out_of_memory_and_an_illegal_access_cost_only_their_own_rows(tmp_path):
+    rows, _ = sweep(tmp_path, "model=faulty_on_gpu", "profile.enabled=false", *QUICK, device="cuda", status=1)
+    statuses = rows.groupby("method").status.agg(list).to_dict()
+    assert statuses == {m: ["ok"] * 4 for m in ("before", "between", "after")} | {
+        "oom": ["oom"] * 4,
+        "illegal": ["error"] * 4,
+    }
+    assert rows[rows.method == "illegal"].error.str.contains("illegal memory access").all()

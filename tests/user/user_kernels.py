@@ -19,3 +19,14 @@ def double(x):
     y = torch.empty_like(x)
     double_kernel[(triton.cdiv(x.numel(), 1024),)](x, y, x.numel(), BLOCK=1024)
     return y
+
+
+@triton.jit
+def stray_kernel(target):
+    tl.store(target + (1 << 40), 1.0)
+
+
+def stray(x):
+    y = x.sin()
+    stray_kernel[(1,)](y)
+    return y

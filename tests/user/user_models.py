@@ -99,6 +99,16 @@ def breaks(case):
     return Workload(fn=fn, inputs=(activations(case),), reference=lambda x: x.double().sin() * 2)
 
 
+def faulty_on_gpu(case):
+    def illegal(x):
+        from user_kernels import stray
+
+        return stray(x)
+
+    fn = {"oom": lambda x: [x.new_empty(2**33) for _ in range(64)], "illegal": illegal}
+    return Workload(fn.get(case.method, torch.sin), (activations(case),), lambda x: x.double().sin())
+
+
 def scoped(case):
     from user_kernels import double
 

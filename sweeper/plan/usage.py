@@ -1,0 +1,63 @@
+"""What --help says of the models, keys and choices. It imports neither Hydra nor torch."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+
+from sweeper.errors import Refused
+from sweeper.plan import yaml_text
+from sweeper.plan.user_configs import CONF, files_in, options
+from sweeper.records import PHASES, TIMERS
+from sweeper.report.text import printable
+
+_EXAMPLES = """\
+examples:
+  python -m sweeper -m dtype=bf16,fp32 seq_len=512,2048
+  python -m sweeper model=s4_dplr model.rank=1,2 method=direct,triton phase=forward
+  python -m sweeper --config-dir my_conf model=my_model launcher=joblib out=outputs/night
+  python -m sweeper report outputs/example --wide times.csv      (see report --help)
+  python -m sweeper compare outputs/before outputs/after         (see compare --help)"""
+
+
+def usage(config_dirs: Sequence[Path]) -> str:
+    models = {name: path for folder in (*config_dirs, CONF) for name, path in files_in(folder / "model")}
+    config = yaml.safe_load((CONF / "config.yaml").read_text())
+    keys = {
+        group: ", ".join(options(group, config_dirs)) for group in ("dtype", "shape", "sweep", "launcher")
+    }
+    keys |= {
+        "model, model.<name>": "see above",
+        "method": "one of the model's, or all",
+        "batch_size, seq_len, d_model": "sizes, such as 2048 or 2k",
+        "phase": ", ".join([*PHASES, "all"]),
+        "timer": ", ".join([*TIMERS, "auto"]),
+        "device": "auto, cpu, cuda, cuda:N",
+    }
+    plain = ("compile", "seed", "timeout_s", "ceilings", "out", "retry", "dry_run", "baseline", "formats")
+    keys["others"] = ", ".join(plain)
+    keys |= {f"{section}.<name>": ", ".join(config[section]) for section in ("timing", "profile")}
+    blocks = {"models": {name: _model(models[name]) for name in sorted(models)}, "keys": keys}
+    lists = [
+        "\n".join([f"{title}:", *(_line(*item) for item in items.items())]) for title, items in blocks.items()
+    ]
+    return "\n\n".join([*lists, _EXAMPLES])
+
+
+def _line(name: str, text: str) -> str:
+    return textwrap.fill(printable(f"  {name:<29} {text}"), 110, subsequent_indent=" " * 32)
+
+
+def _model(path: Path) -> str:
+    try:
+        config = yaml.safe_load(yaml_text.read(path))
+        methods = config.get("methods", ["default"]) + (config.get("_sweeper_") or {}).get(
+            "extra_methods", []
+        )
+    except (Refused, yaml.YAMLError, AttributeError, TypeError):
+        return "(cannot be read: run it to see why)"
+    parameters = [str(key) for key in config if key not in ("_target_", "methods", "_sweeper_", "defaults")]
+    return f"methods: {', '.join(map(str, methods))}; parameters: {', '.join(parameters) or 'none'}"

@@ -1,0 +1,77 @@
+"""Users' config folders. Hydra reads a clean copy, which also keeps later edits out of a running sweep."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from sweeper import conf
+from sweeper.errors import Refused
+from sweeper.files import write_atomically
+from sweeper.plan import yaml_text
+from sweeper.records import digest
+
+CONF = Path(conf.__file__).parent
+MOST_FILES, MOST_LEVELS = 2000, 6
+_REFUSAL = "sweeper-refusal-"
+
+
+def files_in(folder: Path) -> Iterator[tuple[str, Path]]:
+    """Each YAML file, by its config's name. Hidden folders, environments and sweeps are left out."""
+    for parent, folders, files in os.walk(folder, followlinks=True):
+        place = Path(parent).relative_to(folder)
+        foreign = place.parts and {"pyvenv.cfg", "multirun.yaml"} & set(files)
+        deeper = not foreign and len(place.parts) < MOST_LEVELS
+        folders[:] = sorted(name for name in folders if deeper and not name.startswith("."))
+        for file in (Path(parent, name) for name in sorted(files) if not foreign):
+            if file.suffix.lower() in (".yaml", ".yml") and not file.name.startswith(".") and file.is_file():
+                yield (place / file.stem).as_posix(), file
+
+
+def options(group: str, config_dirs: Sequence[Path]) -> list[str]:
+    return sorted({name for folder in (CONF, *config_dirs) for name, _ in files_in(folder / group)})
+
+
+class UserConfigs:
+    """A file that cannot be used is refused only when a job needs it."""
+
+    def __init__(self, config_dirs: Sequence[Path]) -> None:
+        self.texts: dict[str, str] = {}
+        self._refusals: list[str] = []
+        self._shadowing: dict[str, str] = {}
+        first = dict(files_in(CONF))
+        for name, path in (found for folder in config_dirs for found in files_in(folder)):
+            if len(first) > MOST_FILES:
+                raise Refused(f"--config-dir holds over {MOST_FILES:,} YAML files: name a smaller folder")
+            earlier = first.setdefault(name, path)
+            if not earlier.samefile(path):
+                other = f"the built-in {name}" if earlier.is_relative_to(CONF) else earlier
+                self._shadowing[name] = f"{path} has the name of {other}, and would be ignored: rename it"
+            elif not earlier.is_relative_to(CONF):
+                self.texts[name] = self._text(path)
+        self.require_unshadowed(["config"])
+
+    def _text(self, path: Path) -> str:
+        try:
+            return yaml_text.read(path)
+        except Refused as error:
+            self._refusals.append(str(error))
+            return f"refused: !{_REFUSAL}{len(self._refusals) - 1} x\n"  # a tag that no loader knows
+
+    def refusal_behind(self, error: Exception) -> str | None:
+        found = re.search(rf"{_REFUSAL}(\d+)", f"{error} {error.__cause__}")
+        return self._refusals[int(found[1])] if found else None
+
+    def require_unshadowed(self, names: Sequence[str]) -> None:
+        for name in names:
+            if name in self._shadowing:
+                raise Refused(self._shadowing[name])
+
+    def saved_in(self, parent: Path) -> list[Path]:
+        """Writes the copy, and returns the folders to search."""
+        folder = parent / ".configs" / digest(self.texts, 12)
+        for name, text in self.texts.items():
+            write_atomically(folder / f"{name}.yaml", text.encode())
+        return [folder] if self.texts else []

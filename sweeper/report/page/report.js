@@ -1,0 +1,154 @@
+"use strict";
+// Users' text reaches the page through textContent only.
+const data = JSON.parse(document.getElementById("data").textContent);
+const PAGE = 100, MOST_PRINTED = 2000;
+const INSIDE = [
+  ["Kernel", "calls", "ms", "% of kernel time", "Tensor Cores"],
+  ["Module", "calls", "ms", "self ms", "self %"],
+  ["Scope", "warp", "calls", "cycles each", "% of the warp's time"],
+];
+const byId = (id) => document.getElementById(id);
+const rows = data.rows.map(([cells, command, said, inside, targets], index) => (
+  { index, cells, command, said: data.texts[said], inside, targets, open: false }
+));
+const statusColumn = data.keys;
+const isNumeric = data.heads.map((_, column) => rows.some((row) => typeof row.cells[column] === "number"));
+const state = { column: null, sign: 1, limit: PAGE, note: null, matching: rows };
+
+function add(parent, tag, text, className) {
+  const element = parent.appendChild(document.createElement(tag));
+  if (text !== undefined) element.textContent = text;
+  if (className) element.className = className;
+  return element;
+}
+
+function figure(value) {
+  if (typeof value !== "number") return value === null ? "–" : String(value);
+  const size = Math.abs(value);
+  if (size >= 99.95 || Number.isInteger(value)) return Math.round(value).toLocaleString("en");
+  return size < 1e-3 ? value.toExponential(1) : value.toPrecision(3);
+}
+
+function addTable(parent, heads, lines) {
+  if (!lines.length) return;
+  const table = add(parent, "table"), top = add(add(table, "thead"), "tr"), body = add(table, "tbody");
+  heads.forEach((head, column) => add(top, "th", head, column ? "number" : ""));
+  for (const [name, ...values] of lines) {
+    const line = add(body, "tr");
+    add(add(line, "td"), "span", data.texts[name], "name").title = data.texts[name];
+    values.forEach((value) => add(line, "td", figure(value), "number"));
+  }
+}
+
+function insideOf(row) {
+  const line = document.createElement("tr"), cell = add(line, "td");
+  line.className = "inside";
+  cell.colSpan = data.heads.length;
+  add(add(cell, "p"), "code", row.command);
+  if (row.said) add(cell, "p", row.said);
+  addTable(cell, ["Target", "ms saved at best", "speed-up at best"], row.targets);
+  data.insides[row.inside].forEach((lines, kind) => addTable(cell, INSIDE[kind], lines));
+  return line;
+}
+
+function addRow(body, row) {
+  const status = row.cells[statusColumn];
+  const line = add(body, "tr", undefined, `row ${status === "ok" || status === "skipped" ? status : "failed"}`);
+  row.cells.forEach((value, column) => {
+    const text = column < data.keys ? String(value ?? "–") : figure(value);
+    add(line, "td", column === statusColumn && status === "ok" && row.said ? "ok*" : text, isNumeric[column] ? "number" : "");
+  });
+  line.tabIndex = 0;
+  line.ariaExpanded = row.open;
+  if (row.open) line.after(insideOf(row));
+  line.onclick = () => {
+    line.ariaExpanded = row.open = !row.open;
+    if (row.open) line.after(insideOf(row)); else line.nextSibling.remove();
+  };
+  line.onkeydown = (event) => { if (event.key === "Enter") line.click(); };
+}
+
+// A word is looked for in the row's text. `ms<0.5` and `seq_len=512` test one column.
+function testFor(word) {
+  const [, head, sign, wanted] = word.match(/^([^<>=]+)(<=|>=|<|>|=)(.+)$/) ?? [];
+  const column = data.heads.findIndex((each) => each.toLowerCase().replace(/[^\w/-]/g, "") === head);
+  if (column < 0) {
+    return (row) => (row.text ??= [...row.cells.slice(0, data.keys + 1), row.said].join(" ").toLowerCase()).includes(word);
+  }
+  return ({ cells: { [column]: value } }) => {
+    if (typeof value !== "number") return sign === "=" && String(value).toLowerCase() === wanted;
+    return (sign.includes("=") && value === +wanted) || (sign[0] === "<" && value < +wanted) || (sign[0] === ">" && value > +wanted);
+  };
+}
+
+function compare(a, b) {
+  const [x, y] = [a, b].map((row) => row.cells[state.column]);
+  const rank = (value) => (value === null ? 2 : typeof value === "number" ? 0 : 1);
+  if (rank(x) !== rank(y) || x === null) return rank(x) - rank(y);  // blanks come last either way
+  return state.sign * (typeof x === "number" ? x - y : String(x).localeCompare(String(y)));
+}
+
+function select() {
+  const tests = byId("search").value.toLowerCase().split(/\s+/).filter(Boolean).map(testFor);
+  for (const choice of byId("choices").children) {
+    if (choice.selectedIndex) tests.push((row) => row.cells[choice.column] === choice.values[choice.selectedIndex - 1]);
+  }
+  if (state.note) tests.push((row) => state.note.has(row.index));
+  state.matching = rows.filter((row) => tests.every((test) => test(row)));
+  if (state.column !== null) state.matching.sort(compare);
+  draw(state.limit = PAGE);
+}
+
+function draw(limit) {
+  const shown = state.matching.slice(0, limit), body = byId("table").tBodies[0];
+  body.replaceChildren();
+  shown.forEach((row) => addRow(body, row));
+  const some = shown.length < state.matching.length ? `The first ${shown.length} of ` : "";
+  const all = state.matching.length < rows.length ? ` of ${rows.length} pass the filters` : "";
+  byId("count").textContent = `${some}${state.matching.length} rows${all}. * marks a warning.`;
+  byId("more").hidden = !some;
+}
+
+function clear() {
+  byId("search").value = "";
+  for (const choice of byId("choices").children) choice.selectedIndex = 0;
+  state.note = null;
+}
+
+const heads = add(byId("table").tHead, "tr");
+data.heads.forEach((head, column) => {
+  const cell = add(heads, "th", undefined, isNumeric[column] ? "number" : "");
+  add(cell, "button", head);
+  cell.onclick = () => {
+    state.sign = state.column === column ? -state.sign : 1;
+    state.column = column;
+    for (const other of heads.children) other.ariaSort = null;
+    cell.ariaSort = state.sign > 0 ? "ascending" : "descending";
+    select();
+  };
+  const values = column <= statusColumn ? [...new Set(rows.map((row) => row.cells[column]))] : [];
+  if (values.length < 2 || values.length > 200) return;
+  values.sort((a, b) => (isNumeric[column] ? a - b : String(a).localeCompare(String(b))));
+  const choice = Object.assign(add(byId("choices"), "select"), { column, values, ariaLabel: head, onchange: select });
+  [`any ${head}`, ...values].forEach((value) => add(choice, "option", String(value ?? "–")));
+});
+byId("search").oninput = select;
+byId("clear").onclick = () => { clear(); select(); };
+byId("more").onclick = () => draw(state.limit *= 3);
+byId("expand").onclick = () => {
+  const shown = state.matching.slice(0, state.limit), open = !shown.every((row) => row.open);
+  shown.forEach((row) => { row.open = open; });
+  draw(state.limit);
+};
+for (const link of document.querySelectorAll("[data-note]")) {
+  link.onclick = () => { clear(); state.note = new Set(data.notes[link.dataset.note]); select(); };
+}
+for (const image of document.querySelectorAll(".gallery img")) {
+  image.onclick = () => image.classList.toggle("large");
+}
+addEventListener("beforeprint", () => {
+  document.querySelectorAll("details").forEach((block) => { block.open = true; });
+  draw(Math.max(state.limit, MOST_PRINTED));
+});
+addEventListener("afterprint", () => draw(state.limit));
+select();

@@ -1,0 +1,16 @@
+"""The choices that shape a report's plots."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sweeper.records import FORMATS
+
+
+@dataclass(frozen=True)
+class View:
+    """None leaves a choice to the report. `pages` bounds the figures of each kind."""
+
+    formats: Sequence[str] = FORMATS
+    x: str | None = None
+    y: str | None = None
+    pages: int | None = None

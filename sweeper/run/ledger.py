@@ -1,0 +1,83 @@
+"""Which requests a folder already answers, and which of its rows are stale."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from sweeper import sources
+from sweeper.plan.job import Job
+from sweeper.records import Row, digest
+from sweeper.store import Store, read_parts
+
+Key = tuple[str, str]  # phase, timer
+UNFINISHED = "no cost or profile: the run had not finished"
+_MACHINE = ("device_name", "torch_version", "triton_version", "python_version", "cuda_version")
+_KEPT = ("run_id", "status", "sweep_id", "sources", *_MACHINE)
+_READ = (*_KEPT, "request_id", "case_id", "timer", "warnings")
+
+
+class Ledger:
+    def __init__(self, out: Path, sweep_id: str) -> None:
+        self.store, self.sweep_id = Store(out), sweep_id
+        self._requests: dict[str, Row] = {}
+        self._cases: dict[tuple[str, str], Row] = {}
+        self._seen: set[Any] = set()
+        self._texts: dict[Any, Any] = {}
+
+    def refresh(self) -> None:
+        """Reads what has been written since, by this process or any other."""
+        parts, table = set(self.store.part_paths()), self.store.folder / "results.parquet"
+        for part in read_parts(sorted(parts - self._seen)).values():
+            self._note(part.get("results", []))
+        state = table.exists() and (table.stat().st_mtime_ns, table.stat().st_size)
+        for piece in () if state in self._seen else self.store.stored("results", _READ.__contains__):
+            self._note(piece.to_pylist())
+        self._seen = {*parts, state}
+
+    def _note(self, rows: Sequence[Row]) -> None:
+        for row in rows:
+            if row["run_id"] >= self._requests.get(row["request_id"], row)["run_id"]:
+                known = {key: row.get(key) for key in _KEPT}
+                known = {k: v if k == "run_id" else self._texts.setdefault(v, v) for k, v in known.items()}
+                known["unfinished"] = UNFINISHED in (row.get("warnings") or "")
+                self._requests[row["request_id"]] = self._cases[row["case_id"], row["timer"]] = known
+
+    def statuses(self, job: Job, method: str, devices: Sequence[Row]) -> dict[Key, str | None]:
+        """None for a row that has to be measured. Any of the devices may have answered it."""
+        found: dict[Key, str | None] = {}
+        for phase in job.phases:
+            for timer in job.timers(devices[0]["device"]):
+                found[phase, timer] = None
+                for device in devices:
+                    known = self._requests.get(job.request_id(method, phase, timer, device))
+                    if known and self._stands(known, device, job.retry):
+                        found[phase, timer] = known["status"]
+        return found
+
+    def _stands(self, known: Row, device: Row, retry: bool) -> bool:
+        if known["sweep_id"] == self.sweep_id:
+            return True
+        failed = known["status"] not in ("ok", "skipped") or known["unfinished"]
+        return not (retry and failed) and _change(known, device) is None
+
+    def why_stale(self, job: Job, method: str, key: Key, device: Row) -> str | None:
+        """For a row that has to be measured: why the folder's row of the same case will not do."""
+        if known := self._requests.get(job.request_id(method, *key, device)):
+            return _change(known, device)
+        known = None if job.process else self._cases.get((digest(job.case(method, key[0])), key[1]))
+        return known and (_change(known, device) or "the settings or the seed differ")  # type: ignore[return-value]
+
+
+def _change(known: Row, device: Row) -> str | None:
+    for key in _MACHINE:
+        if known[key] != device[key]:
+            return f"{key} was {known[key]}"
+    if known["sources"] is None:
+        return "their source was not recorded" if known["status"] in ("ok", "incorrect") else None
+    return f"{name} has changed" if (name := sources.changed(known["sources"])) else None
+
+
+ledger_of = lru_cache(1)(Ledger)

@@ -1,0 +1,58 @@
+"""One lock for each device of this machine, shared by all sweeps and all users."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from sweeper.errors import Refused
+from sweeper.files import slug
+from sweeper.records import Row
+
+POLL_S = 0.1
+
+
+@contextmanager
+def any_free(devices: Sequence[Row], waiting: Callable[[], None]) -> Iterator[Row]:
+    """Holds the first device that is free, and calls `waiting` for as long as none is.
+
+    The kernel frees a lock when its process dies, so none is ever left behind.
+    """
+    with ExitStack() as stack:
+        descriptors = []
+        for device in devices:
+            descriptors.append(_open(device))
+            stack.callback(os.close, descriptors[-1])
+        while (index := next((i for i, each in enumerate(descriptors) if _take(each)), None)) is None:
+            waiting()
+            time.sleep(POLL_S)
+        yield devices[index]
+
+
+def _take(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _open(device: Row) -> int:
+    # Not TMPDIR, which differs between users and between a cluster's jobs.
+    folder = Path(os.environ.get("SWEEPER_LOCK_DIR") or "/tmp")
+    path = folder / f"sweeper-{slug(device['device_uuid'] or 'cpu')}.lock"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with suppress(FileExistsError):
+            descriptor = os.open(path, os.O_RDONLY | os.O_CREAT | os.O_EXCL)
+            os.fchmod(descriptor, 0o644)  # whatever the umask: other users lock it too
+            return descriptor
+        return os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError as error:
+        raise Refused(
+            f"cannot open {path}: {error.strerror}; set SWEEPER_LOCK_DIR to another folder"
+        ) from error

@@ -1,0 +1,91 @@
+"""report.html in headless Chromium, with no network."""
+
+import shlex
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+import yaml
+from helpers import QUICK, ROOT, sweep, sweeper
+
+from sweeper import load
+
+BROWSER = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+NAMES = ["</script><script>alert(1)</script>", "$x_1$ \"é\" 'q'", "=1+1"]
+
+
+@pytest.fixture
+def open_page():
+    if BROWSER is None:
+        pytest.skip("needs Chromium on the PATH")
+    from playwright.sync_api import sync_playwright
+
+    problems = []
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=BROWSER)
+        page = browser.new_context(offline=True).new_page()
+        for event in ("console", "pageerror", "dialog"):
+            page.on(event, lambda what: problems.append(what))
+        page.on("request", lambda r: r.url.startswith(("file:", "data:")) or problems.append(r.url))
+        yield lambda folder: page.goto((folder / "report.html").as_uri()) and page
+        browser.close()
+    assert not problems
+
+
+def column(page, head):
+    place = page.locator("#table > thead th").all_inner_texts().index(head) + 1
+    return page.locator(f".row > td:nth-child({place})").all_inner_texts()
+
+
+def test_sorting_filtering_details_and_printing(tmp_path, open_page):
+    for table in (ROOT / "outputs" / "example").glob("*.parquet"):
+        shutil.copy(table, tmp_path)
+    assert sweeper("report", tmp_path, "--formats", "png").returncode == 0
+    page, rows = open_page(tmp_path), load(tmp_path)
+    assert page.locator("h2").first.inner_text() == "Findings" and page.locator(".row").count() == 64
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth).length") >= 15
+
+    for order in (sorted(rows.median_ms), sorted(rows.median_ms, reverse=True)):
+        page.locator("#table").get_by_role("button", name="ms", exact=True).click()
+        assert list(map(float, column(page, "ms"))) == pytest.approx(order, rel=0.006)
+    page.get_by_label("timer").select_option("graph_cold")
+    page.locator("#search").fill("TRITON ms<1 seq_len=512")
+    wanted = rows.query("timer == 'graph_cold' and method == 'triton' and median_ms < 1 and seq_len == 512")
+    assert column(page, "method") == ["triton"] * len(wanted) and len(wanted) > 0
+
+    page.locator(".row").last.click()
+    inside = page.locator(".inside").inner_text()
+    assert wanted.sort_values("median_ms").command.iloc[0] in inside and "s4_outputs" in inside
+    page.locator("#clear").click()
+    assert page.locator(".row").count() == 64
+    link = page.locator("[data-note]").first
+    link.click()
+    assert page.locator(".row").count() == int(link.inner_text())
+    page.set_viewport_size({"width": 700, "height": 1000})  # A4, less the margins
+    page.emulate_media(media="print")
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+
+
+def test_users_text_stays_text_everywhere(tmp_path, open_page):
+    (tmp_path / "conf" / "model").mkdir(parents=True)
+    config = {"_target_": "odd.build", "methods": [*NAMES, "fails"], "note": " ".join(NAMES)}
+    (tmp_path / "conf" / "model" / "odd.yaml").write_text(yaml.safe_dump(config))
+    (tmp_path / "odd.py").write_text(
+        "import torch, sweeper\n"
+        "def build(case, note):\n"
+        "    assert case.method != 'fails', note\n"
+        "    return sweeper.Workload(torch.sin, (torch.randn(9),), lambda x: x.double().sin())\n"
+    )
+    out = tmp_path / "out"
+    rows, shown = sweep(out, "model=odd", "phase=forward", "formats=svg", *QUICK, cwd=tmp_path, status=1)
+    page = open_page(out)
+    assert column(page, "method") == [*NAMES, "fails"] and all(name in shown for name in NAMES)
+    assert f"AssertionError: {config['note']}" in page.locator("#notes").inner_text()
+    assert page.locator("script").count() == 2
+    drawn = set(ElementTree.parse(out / "plots" / "latency_wall.svg").getroot().itertext())
+    assert set(NAMES) <= drawn
+
+    page.locator(".row").nth(1).click()
+    words = shlex.split(page.locator(".inside code").inner_text())[3:]
+    assert sweeper(*words, "out=again", "formats=[]", cwd=tmp_path).returncode == 0
+    assert load(tmp_path / "again").case_id.tolist() == [rows.case_id[1]]

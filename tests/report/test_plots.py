@@ -1,0 +1,77 @@
+"""Every kind of plot, from one point to many, with nothing cut off and no text on other text."""
+
+import itertools
+
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.text import Text
+from synthetic import grid, run, store, store_with_details
+
+from sweeper.analyze.results import Results
+from sweeper.report import plots, style
+from sweeper.report.view import View
+
+LONG = [f"a_very_long_name_for_a_fused_attention_kernel_variant_{n}" for n in range(4)]
+
+
+def cost(method, point):
+    return (1 + method) * 0.01 + point.get("seq_len", 1) * point.get("d_model", 1) / 1e5 / (1 + method)
+
+
+SWEEPS = {
+    "one point": lambda: [run()],
+    "500 points": lambda: grid(
+        "ab", cost, seq_len=range(256, 6401, 256), d_model=[64, 128, 256, 512], batch_size=range(1, 6)
+    ),
+    "long names": lambda: [
+        row | {"model": LONG[0]}
+        for row in grid(
+            LONG, cost, dtype=["bf16", "fp32"], **{f"model.{LONG[1]}": LONG[:3], "model.flag": [False, True]}
+        )
+    ],
+}
+
+
+def visible_texts(figure):
+    hidden = set()
+    for axis in (axis for ax in figure.axes for axis in (ax.xaxis, ax.yaxis)):
+        drawn = set(axis._update_ticks())
+        hidden |= {
+            label
+            for t in axis.majorTicks + axis.minorTicks
+            if t not in drawn
+            for label in (t.label1, t.label2)
+        }
+    return [t for t in figure.findobj(Text) if t.get_visible() and t.get_text().strip() and t not in hidden]
+
+
+@pytest.mark.parametrize("name", SWEEPS)
+def test_no_text_is_clipped_or_overlaps(tmp_path, monkeypatch, name):
+    def inspect(figure, stem, formats):
+        FigureCanvasAgg(figure).draw()
+        boxes = [(text.get_text(), text.get_window_extent().padded(-1)) for text in visible_texts(figure)]
+        clipped = [text for text, box in boxes if figure.bbox.count_contains(box.corners()) < 4]
+        overlaps = [(a[0], b[0]) for a, b in itertools.combinations(boxes, 2) if a[1].overlaps(b[1])]
+        figure.savefig(f"{stem}.png")
+        (tmp_path / f"{stem.name}.txt").write_text("".join(f"{problem}\n" for problem in clipped + overlaps))
+
+    monkeypatch.setattr(style, "save", inspect)
+    results = Results([store_with_details(tmp_path / "in", SWEEPS[name]())])
+    with plots.drawing(results, tmp_path, View(pages=1)) as files:
+        kinds = {path.stem.split("_")[0] for path in files}
+    assert not {path.stem: text for path in tmp_path.glob("*.txt") if (text := path.read_text())}
+    assert kinds == set(plots.KINDS) - {"scopes"} - ({"speedup", "heatmap"} if name == "one point" else set())
+
+
+def test_each_card_is_drawn_against_its_own_roofs_in_three_formats(tmp_path):
+    cards = {"Card A": 1111.0, "Card B": 2222.0}
+    folders = [
+        store(tmp_path / name, [run(device_name=name, peak_gb_per_s=rate)]) for name, rate in cards.items()
+    ]
+    with plots.drawing(Results(folders), tmp_path, View()) as files:
+        assert all(path.with_suffix(".pdf").read_bytes().startswith(b"%PDF") for path in files)
+    for name, rate in cards.items():
+        assert (
+            f"memory {rate:,.0f}"
+            in (tmp_path / f"roofline_graph_cold_{name.replace(' ', '_')}.svg").read_text()
+        )

@@ -1,0 +1,70 @@
+"""Stored sweeps of any size and with any times, made from the example's rows."""
+
+import itertools
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from sweeper.analyze import stats
+from sweeper.columns import to_arrow
+from sweeper.records import TABLES, digest
+from sweeper.store import Store
+
+EXAMPLE = Path(__file__).parents[1] / "outputs" / "example"
+_numbers = itertools.count()
+
+
+@cache
+def _template():
+    row = Store(EXAMPLE).table("results").to_pylist()[1]
+    kept = {key: value for key, value in row.items() if not key.startswith(("model.", "metric."))}
+    return kept | {"model": "m", "warnings": None, "throttled": False}
+
+
+def run(method="a", ms=1.0, **columns):
+    """One process's row. Its median is `ms`, known to ±0.1%."""
+    row = _template() | {"method": method, "run_id": f"{next(_numbers):012x}"} | columns
+    keys = "model", "method", "dtype", "batch_size", "seq_len", "d_model", "phase", "compile"
+    case = digest({key: value for key, value in row.items() if key in keys or key.startswith("model.")})
+    row |= {"case_id": case, "request_id": digest([case, row["timer"], row["process"], row["device_name"]])}
+    row["command"] = columns.get("command", f"python -m sweeper model={case}")
+    samples = (ms * np.linspace(0.999, 1.001, 7)).tolist()
+    times = stats.summarize(samples, 0.01)[0] | {"samples_ms": samples, "tflops": row["flops"] / ms / 1e9}
+    times["tokens_per_s"] = 1e3 * row["tokens"] / ms
+    return row | (times if row["status"] == "ok" else dict.fromkeys(times))
+
+
+def store(folder, rows, **details):
+    Store(folder).save("synthetic", {"results": rows} | details)
+    Store(folder).merge()
+    return folder
+
+
+def grid(methods, time, **axes):
+    """A row for each method at each point. `time(place, point)` is in ms."""
+    points = [dict(zip(axes, values, strict=True)) for values in itertools.product(*axes.values())]
+    return [run(m, time(place, point), **point) for point in points for place, m in enumerate(methods)]
+
+
+def store_with_details(folder, rows):
+    """Each run gets the kernels, operators, modules and targets of one of the example's cases."""
+    folder.mkdir(parents=True)
+    pq.write_table(to_arrow("results", rows), folder / "results.parquet")
+    runs = list(dict.fromkeys((row["run_id"], row["case_id"]) for row in rows))
+    for name in list(TABLES)[1:]:
+        table = Store(EXAMPLE).table(name)
+        cases = np.array(table["case_id"].to_pylist())
+        places = [np.flatnonzero(cases == case) for case in sorted(set(cases))]
+        with pq.ParquetWriter(folder / f"{name}.parquet", table.schema, compression="zstd") as writer:
+            for start in range(0, len(runs) if places else 0, len(places) or 1):
+                pairs = list(zip(runs[start : start + len(places)], places, strict=False))
+                piece = table.take(np.concatenate([each for _, each in pairs]))
+                for index, key in enumerate(("run_id", "case_id")):
+                    piece = piece.set_column(
+                        index, key, pa.array([r[index] for r, each in pairs for _ in each])
+                    )
+                writer.write_table(piece)
+    return folder
