@@ -1,0 +1,3 @@
+_target_: examples.mlp.build
+methods: [torch]
+ratio: 4

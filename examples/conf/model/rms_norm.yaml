@@ -1,0 +1,2 @@
+_target_: examples.rms_norm.build
+methods: [torch, triton]

@@ -1,0 +1,3 @@
+_target_: gate.build
+methods: [torch]
+block: mlp
