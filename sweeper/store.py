@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 __all__ = ["VERSION_KEY", "Damaged", "Store"]
 
-GROUP_ROWS = 4096  # tables are copied this many rows at a time, which bounds the memory
+GROUP_ROWS = 1024  # tables are copied this many rows at a time, which bounds the memory
 PARTS_AT_ONCE = 200
 Parts = dict[str, dict[str, list[Row]]]
 
@@ -71,6 +71,7 @@ class Store:
                     self._rewrite(name, parts)
                 for path in some:
                     path.unlink(missing_ok=True)
+        pa.default_memory_pool().release_unused()
 
     def table(self, name: str, columns: Sequence[str] | None = None, without: Sequence[str] = ()) -> pa.Table:
         """Only `columns`, if they are given, and never those in `without`."""

@@ -12,7 +12,7 @@ block_h: null
 block_d: null
 num_warps: null
 num_stages: null
-warp_specialize: null  # off unless true; see docs/models.md
+warp_specialize: null
 _sweeper_:
   validate: sweeper.models.sampling.workload.validate
   ignores: [seq_len]

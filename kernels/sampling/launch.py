@@ -12,8 +12,8 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sweeper.kernels.sampling.specialized import sample_tiles_specialized
-from sweeper.kernels.sampling.stages import sample_pick, sample_tiles
+from sweeper.kernels.sampling.pick import sample_pick
+from sweeper.kernels.sampling.scores import sample_tiles, sample_tiles_specialized
 from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision, on_device
 from sweeper.kernels.tuning import Unsupported, fastest
 from sweeper.workload import declare
@@ -31,11 +31,14 @@ class Tiling(NamedTuple):
 
 
 TUNED = Tiling()
+GROUP = 32
+_LEAVES_DEAD_BARRIERS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
+HALF_OF_SHARED = 104 * 1024  # what a program may take, for two to fit a Hopper multiprocessor
 
 
 @cache
 def _card(device: torch.device) -> tuple[int, bool]:
-    """Its multiprocessors, and whether it has TMA."""
+    """Its multiprocessors, and whether it has TMA and Hopper's shared memory."""
     if device.type != "cuda":
         return 3, True
     card = torch.cuda.get_device_properties(device)
@@ -49,19 +52,21 @@ def _uses_tma(weight: Tensor, hidden: Tensor) -> bool:
 
 def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
     rows, depth = len(hidden), 128 // weight.element_size()  # 128 bytes: one row of the swizzle
+    wide = block(rows, 128)
     if arithmetic(weight.dtype) == "fp32":
         options = [
             Tiling(64, block(rows, 64), 32, 4, 3, False),
             Tiling(128, block(rows, 32), 32, 8, 3, False),
         ]
-    else:
-        wide = block(rows, 128)
+    elif rows <= 64:
         options = [
-            Tiling(128, wide, depth, 4 if wide <= 64 else 8, 4, False),
-            Tiling(128, wide, 2 * depth, 8, 4 if wide <= 64 else 3, False),
-            Tiling(128, wide, depth, 8, 6, False),
+            Tiling(128, wide, depth, 4, 4, False),
+            Tiling(64, wide, 2 * depth, 4, 4 if wide < 64 else 3, False),
+            Tiling(128, wide, 2 * depth, 4, 4, False),
         ]
-        options += [Tiling(128, 256, depth, 8, 3, False)] * (rows > 128)
+    else:
+        options = [Tiling(128, 128, depth, 4, 3, False), Tiling(128, 128, depth, 8, 5, False)]
+        options += [Tiling(128, 256, depth, 8, 4 if _card(weight.device)[1] else 3, False)] * (rows > 128)
     if _uses_tma(weight, hidden) and arithmetic(weight.dtype) != "fp32":
         options.append(Tiling(128, 128, depth, 4, 4, True))
     if fixed.warp_specialize is not None:
@@ -75,25 +80,17 @@ def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
 def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
     """The fastest tiling for these shapes that agrees with `fixed`. Tuned on first use."""
 
-    def run(tiling: Tiling, temperature: float = 1.0) -> tuple[Tensor, Tensor | None, Tensor]:
+    def run(tiling: Tiling) -> Tensor:
         # Its own key, so that tuning does not advance the caller's random stream.
-        key = weight.new_zeros(1, dtype=torch.int64)
-        return _launch(
-            weight, hidden, weight.new_full((1,), temperature, dtype=torch.float32), key, 1, False, tiling
-        )
-
-    def outcome(tiling: Tiling) -> Tensor:
-        """Each row's log-sum-exp, and the logit of a token drawn so cold that it must be the largest."""
-        tokens = run(tiling, 1e-6)[0][:, 0].clamp(0, len(weight) - 1)
-        return torch.stack([run(tiling)[2].logsumexp(1), (weight[tokens].float() * hidden).sum(1)])
+        key, temperature = weight.new_zeros(1, dtype=torch.int64), weight.new_ones(1, dtype=torch.float32)
+        return _launch(weight, hidden, temperature, key, 1, False, tiling)[2]
 
     def agrees(tiling: Tiling) -> bool:
-        """The specialised kernel must match the plain one."""
+        """Triton's specialising pass has miscompiled kernels, so its log-sum-exps must match the plain ones."""
         if not tiling.warp_specialize:
             return True
-        return torch.allclose(
-            outcome(tiling), outcome(candidates(weight, hidden, TUNED)[0]), 1e-3, 1e-3, True
-        )
+        ours, plain = (run(each).logsumexp(1) for each in (tiling, candidates(weight, hidden, TUNED)[0]))
+        return torch.allclose(ours, plain, 1e-5, 1e-4, equal_nan=True)
 
     problem = (
         *weight.shape,
@@ -152,32 +149,38 @@ def _launch(
 ) -> tuple[Tensor, Tensor | None, Tensor]:
     (V, D), rows, greedy = weight.shape, len(hidden), key is None
     BV, BH, BD, warps, stages, specialize = tiling
-    tiles, tma = cdiv(V, BV), _uses_tma(weight, hidden)
-    scores = weight.new_empty(rows, tiles, dtype=torch.float32)
-    winners = weight.new_empty(rows, 1 if greedy else samples, tiles, dtype=torch.int32)
+    group, tma = BV if specialize else min(GROUP, BV), _uses_tma(weight, hidden)
+    scores = weight.new_empty(rows, cdiv(V, group), dtype=torch.float32)
     tokens = weight.new_empty(rows, samples, dtype=torch.int64)
     logits = weight.new_empty(rows, V, dtype=torch.float32) if return_logits else None
+    if rows == 0:
+        return tokens, logits, scores
     operands: Any = weight, hidden
     if tma and not specialize:
         operands = (
             TensorDescriptor.from_tensor(weight, [BV, BD]),
             TensorDescriptor.from_tensor(hidden, [BH, BD]),
         )
-    flops = {"fp32": rows * V * (2 if greedy else 6 + samples)}
+    # Where two programs fit, one loads while the other scores.
+    each = 2 if stages * (BV + BH) * BD * weight.element_size() <= HALF_OF_SHARED and warps <= 4 else 1
+    grid = (min(each * _card(weight.device)[0], cdiv(V, BV) * cdiv(rows, BH)),)
+    launch: Any = partial(sample_tiles[grid], TMA=tma)
+    if specialize:
+        dead_barriers = stages if _LEAVES_DEAD_BARRIERS and not triton.knobs.runtime.interpret else 0
+        launch = partial(_with_scratch, sample_tiles_specialized[grid], STAGES=dead_barriers, depth=D)
+    flops = {"fp32": rows * V * (1 if greedy else 5)}
     flops[arithmetic(weight.dtype)] = flops.get(arithmetic(weight.dtype), 0) + 2 * rows * V * D
-    kernel, more = (sample_tiles_specialized, {"depth": D}) if specialize else (sample_tiles, {"TMA": tma})
-    launch = kernel[(min(_card(weight.device)[0], tiles * cdiv(rows, BH)),)]
-    launch = partial(_with_scratch, launch) if specialize else launch
-    with declare("sample_tiles", flops, (weight, hidden, temperature, key), (scores, winners, logits)):
+    with declare("sample_tiles", flops, (weight, hidden, temperature), (scores, logits)):
         launch(
-            *operands, temperature, key, scores, winners, logits, rows, samples,
-            V, D, dot_precision(weight.dtype), BV, BH, BD, num_warps=warps, num_stages=stages, **more,
+            *operands, None if greedy else temperature, scores, logits, rows,
+            V, D, group, dot_precision(weight.dtype), BV, BH, BD, num_warps=warps, num_stages=stages,
         )  # fmt: skip
-    size = scores.nbytes + 12 * tokens.numel()
-    with declare(
-        "sample_pick", {"fp32": 4 * tokens.numel() * tiles}, (scores, winners, key), (tokens,), size
-    ):
+    again = 0 if return_logits else tokens.numel() * group * D
+    size = scores.nbytes + tokens.nbytes + min(again * weight.element_size(), weight.nbytes)
+    flops = {"fp32": 4 * samples * scores.numel() + 2 * again}
+    with declare("sample_pick", flops, (scores, key), (tokens,), size):
         sample_pick[(tokens.numel(),)](
-            scores, winners, key, tokens, samples, tiles, block(tiles, 2048), num_warps=8
-        )
+            weight, hidden, temperature, key, scores, logits, tokens, samples,
+            V, D, group, block(cdiv(scores.shape[1], 4), 512), block(D, 16384 // group), num_warps=16,
+        )  # fmt: skip
     return tokens, logits, scores

@@ -42,7 +42,11 @@ def load(device: torch.device, description: Row, since: float | None = None) -> 
             if made >= (since or 0) and (not cached["busy"] or time.time() - made < BUSY_LIFETIME_S):
                 return cached
         start, others = time.monotonic(), _others_cpu_s()
-        ceilings = _cuda(device) if device.type == "cuda" else _cpu(device, description["cache_bytes"])
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                ceilings = _cuda(device)
+        else:
+            ceilings = _cpu(device, description["cache_bytes"])
         ceilings["peak_gb_per_s"] = max(ceilings["copy_gb_per_s"], ceilings["read_gb_per_s"])
         capacity = (time.monotonic() - start) * (os.cpu_count() or 1)
         ceilings["busy"] = device.type == "cpu" and _others_cpu_s() - others > 0.2 * capacity

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from sweeper.errors import Refused
 from sweeper.measure import ceilings, device
 from sweeper.measure.build import locate
@@ -22,7 +24,7 @@ def devices(send: Send, request: str) -> None:
 
 
 def roofs(send: Send, description: Row, since: float | None) -> None:
-    send({"kind": "result", "value": ceilings.load(device.select(description["device"]), description, since)})
+    send({"kind": "result", "value": ceilings.load(torch.device(description["device"]), description, since)})
 
 
 def vet(send: Send, models: list[dict[str, Any]]) -> None:

@@ -143,7 +143,7 @@ def save(figure: Figure, stem: Path, formats: Sequence[str]) -> None:
 
 
 def folded(text: str, width: int, most_lines: int) -> str:
-    """Broken at spaces where that fits. What does not fit is cut from the middle, where names differ least."""
+    """Broken at spaces where that fits. What does not fit is cut from the middle."""
     lines = textwrap.wrap(text, width)
     if len(lines) > most_lines:
         text = printable(text, width * most_lines)

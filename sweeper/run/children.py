@@ -45,7 +45,7 @@ class _Server:
                 stderr=self.output,
                 start_new_session=True,  # Ctrl-C goes to the driver alone, which then hangs up
             )
-        self.used = False
+        self.used = self.exiting = False
         self.lines = self.channel.makefile("rb")
 
     def close(self) -> str:
@@ -79,6 +79,14 @@ def stop() -> str:
     return server.close() if server else ""
 
 
+def settle() -> None:
+    """Waits until the last child is gone."""
+    if _server and _server.exiting:
+        _server.exiting = False
+        with suppress(ConnectionError):
+            next((line for line in _server.lines if line.startswith(b'{"kind": "exit"')), None)
+
+
 def run(
     task: str,
     arguments: dict[str, Any],
@@ -88,11 +96,12 @@ def run(
     watch: dict[str, Any] | None = None,
 ) -> Failure | None:
     """Passes each of the child's records to `receive`, as it arrives. `watch` is a lease's."""
+    settle()
     server = start()
     server.used = True
     request = {"task": task, "arguments": arguments, "timeout_s": timeout_s, "log": str(log or os.devnull)}
     request["watch"] = watch
-    done, raised, stage = False, None, "starting"
+    raised, stage = None, "starting"
     try:
         with suppress(ConnectionError):
             server.channel.sendall(json.dumps(request).encode() + b"\n")
@@ -102,9 +111,10 @@ def run(
                 except ValueError:
                     continue
                 if record["kind"] == "exit":
-                    return None if done else raised or _death(record, stage, timeout_s)
+                    return raised or _death(record, stage, timeout_s)
                 if record["kind"] == "done":
-                    done = True
+                    server.exiting = True  # freeing a card takes a while, which the caller can use
+                    return None
                 elif record["kind"] == "raised":
                     raised = Failure("error", record["text"], record["refused"])
                 elif record["kind"] == "stage":

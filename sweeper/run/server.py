@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import faulthandler
 import gc
+import importlib
 import json
 import os
 import select
@@ -56,9 +57,16 @@ def _preload() -> None:
     import sweeper.measure.child  # noqa: F401
 
     # torch imports these on first use, which would cost every child a second or more.
-    for module in ("torch._inductor.config", "torch.fx.experimental.symbolic_shapes", "triton.language"):
+    for module in (
+        "torch._inductor.config",
+        "torch.fx.experimental.symbolic_shapes",
+        "triton.language",
+        "numpy.random",
+    ):
         with suppress(ImportError):
             __import__(module)
+    with suppress(ImportError, AttributeError):  # hashes all of Triton, which a first launch would do
+        importlib.import_module("triton.runtime.cache").triton_key()
     del os.environ[name]
     os.environ.update({} if before is None else {name: before})
     gc.freeze()  # a child's collector then neither walks nor copies all of this

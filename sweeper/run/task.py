@@ -54,7 +54,9 @@ def run_job(lease: Lease, config: DictConfig) -> set[str]:
     # One device for the whole job, so that its methods are compared on the same card.
     with locks.any_free(devices, waiting) as device:
         work = _Work(lease, job, job_dir, list(hydra.overrides.task), ledger, devices, device)
-        return {status for method in job.methods for status in work.answer(method)}
+        statuses = {status for method in job.methods for status in work.answer(method)}
+        children.settle()
+    return statuses
 
 
 @dataclass(frozen=True)

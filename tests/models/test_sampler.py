@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from helpers import DEVICE, KERNEL_DTYPES, TOLERANCE, error, use_dtype
@@ -139,6 +142,36 @@ def test_many_tiles_for_each_program(tiling):
     tokens, logits = sample(weight, hidden, temperature, return_logits=True, tiling=tiling)
     assert error(logits, hidden.double() @ weight.double().T) < 1e-5
     assert (logits.amax(1, keepdim=True) - logits.gather(1, tokens)).max() < 1e-4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tiling", [None, SPECIALIZED])
+def test_a_neighbour_on_the_card_does_not_change_the_logits(tiling):
+    arguments = problem(151_936, 1024, 64, torch.bfloat16)
+    alone = sample(*arguments, return_logits=True, tiling=tiling)[1]
+    code = "import torch; x = torch.ones(2**24).cuda(); print(flush=True)\nwhile x.neg_().sum(): pass"
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as neighbour:
+        try:
+            neighbour.stdout.readline()
+            wrong = [
+                (sample(*arguments, return_logits=True, tiling=tiling)[1] != alone).any() for _ in range(2000)
+            ]
+            assert not torch.stack(wrong).any() and neighbour.poll() is None
+        finally:
+            neighbour.kill()
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (301, 37, 5), (2113, 600, 3)], ids=str)
+def test_greedy_and_cold_draws_without_the_logits(dtype, sizes):
+    weight, hidden, temperature = problem(*sizes, use_dtype(dtype), temperature=1e-6)
+    weight, hidden, tiling = -weight.abs(), hidden.abs(), {"warp_specialize": False}
+    expected = hidden.double() @ weight.double().T
+    for greedy in (True, False):
+        tokens = sample(weight, hidden, temperature, greedy=greedy, tiling=tiling)
+        slack = (3e-3 if dtype == "tf32" else 1e-5) * expected.abs().max()
+        assert (expected.amax(1, keepdim=True) - expected.gather(1, tokens)).max() <= slack
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -1,0 +1,60 @@
+"""The second stage: a group by its score, then a token inside it, both by the Gumbel-max trick."""
+
+import triton
+import triton.language as tl
+
+from sweeper.kernels.sampling.noise import gumbels
+
+
+@triton.jit(do_not_specialize=["samples"])
+def sample_pick(
+    weight: tl.tensor,
+    hidden: tl.tensor,
+    temperature: tl.tensor,
+    key: tl.tensor,
+    scores: tl.tensor,
+    logits: tl.tensor,
+    tokens: tl.tensor,
+    samples: tl.tensor,
+    V: tl.constexpr,
+    D: tl.constexpr,
+    GROUP: tl.constexpr,
+    BG: tl.constexpr,
+    BD: tl.constexpr,
+) -> None:
+    """One program for each row and sample. No key is greedy."""
+    GROUPS: tl.constexpr = (V + GROUP - 1) // GROUP
+    draw = tl.program_id(0)
+    row, sample = (draw // samples).to(tl.int64), draw % samples
+    best, choice = tl.full((BG,), -float("inf"), tl.float32), tl.zeros((BG,), tl.int32)
+    for start in range(0, GROUPS, 4 * BG):
+        if key is not None:
+            noise = gumbels(tl.load(key), start + tl.arange(0, BG), row, sample, 1)
+        for part in tl.static_range(4):
+            group = start + part * BG + tl.arange(0, BG)
+            score = tl.load(scores + row * GROUPS + group, group < GROUPS, -float("inf"))
+            if key is not None:
+                score += noise[part]
+            choice, best = tl.where(score > best, group, choice), tl.maximum(best, score)
+    token = _first_largest(best, choice, GROUPS - 1) * GROUP + tl.arange(0, GROUP)
+
+    if logits is not None:
+        logit = tl.load(logits + row * V + token, token < V)
+    else:  # computing one group again is far cheaper than drawing inside every group
+        partial, inside = tl.zeros((GROUP, BD), tl.float32), (token < V)[:, None]
+        for first in tl.range(0, D, BD, loop_unroll_factor=4):
+            k = tl.broadcast_to((first + tl.arange(0, BD))[None, :], (GROUP, BD))
+            w = tl.load(weight + token.to(tl.int64)[:, None] * D + k, inside & (k < D), 0.0)
+            partial += w.to(tl.float32) * tl.load(hidden + row * D + k, k < D, 0.0).to(tl.float32)
+        logit = tl.sum(partial, 1)
+    logit = tl.where(token < V, logit, -float("inf"))
+    if key is not None:
+        logit = (logit - tl.max(logit)) / tl.load(temperature).to(tl.float32)
+        logit += gumbels(tl.load(key), token, row, sample, 0)[0]
+    tl.store(tokens + draw, _first_largest(logit, token, V - 1))
+
+
+@triton.jit
+def _first_largest(values: tl.tensor, indices: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
+    """Never past LAST, even among NaNs."""
+    return tl.min(tl.where(values == tl.max(values), tl.minimum(indices, LAST), LAST))
