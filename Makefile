@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test lint calibrate counters gate scale setup
+.PHONY: sweep test lint calibrate counters bench gate scale setup
 
 sweep: setup
 	$(BIN)/python -m sweeper -m dtype=bf16,fp32 seq_len=512,2048
@@ -21,6 +21,9 @@ counters: setup
 	$(BIN)/python tests/benchmarks/counters.py bytes
 	$(BIN)/python tests/benchmarks/counters.py classes bf16
 	$(BIN)/python tests/benchmarks/counters.py classes fp32
+
+bench: setup
+	$(BIN)/python tests/benchmarks/bench.py outputs/bench
 
 gate: setup
 	$(BIN)/python tests/benchmarks/gate.py outputs/gate

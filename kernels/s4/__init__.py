@@ -1,16 +1,19 @@
-"""The S4 DPLR forward pass. models/s4_dplr/recurrence.py has the same steps in PyTorch.
+"""The S4 DPLR kernels. models/s4_dplr/recurrence.py has the forward steps in PyTorch.
 
 The sequence is cut into chunks of Q steps, each a row of Q·d numbers. One product turns each chunk into
 its effect on the state, a log-depth scan carries states between chunks, and a second product gives the
 outputs from the chunk and the state before it.
 """
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
-from sweeper.kernels.s4.chunks import apply
-from sweeper.kernels.s4.operators import Operators, prepare
+from sweeper.kernels.s4.backward import s4_backward
+from sweeper.kernels.s4.chunks import apply, scanned
+from sweeper.kernels.s4.operators import Operators, doubled, prepare
 
-__all__ = ["Operators", "apply", "prepare", "s4_forward"]
+__all__ = ["Operators", "apply", "prepare", "s4_backward", "s4_forward", "s4_training"]
 
 
 def s4_forward(
@@ -26,3 +29,9 @@ def s4_forward(
 ) -> Tensor:
     """u [b, L, d] to y [b, L, d], without autograd. Parameters are fp32."""
     return apply(u, prepare(log_alpha, omega, P, B, C, D, log_dt, ternary, u.dtype))
+
+
+def s4_training(u: Tensor, parameters: Sequence[Tensor], ternary: bool) -> tuple[Tensor, ...]:
+    """`s4_forward`'s y, and then what `s4_backward` needs."""
+    operators, made = doubled(parameters, ternary, u.dtype)
+    return *scanned(u, operators), *operators[:3], *made

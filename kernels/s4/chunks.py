@@ -15,12 +15,14 @@ from sweeper.workload import declare
 
 
 @triton.jit
-def _chunk_rows(m: tl.tensor, rows: tl.tensor, length: tl.tensor, D: tl.constexpr, Q: tl.constexpr) -> tuple:
-    """Where each chunk starts in u and y, how many numbers it has, and its place in its sequence."""
+def chunk_rows(
+    m: tl.tensor, rows: tl.tensor, length: tl.tensor, D: tl.constexpr, Q: tl.constexpr, BACKWARD: tl.constexpr
+) -> tuple:
+    """Where each chunk starts in u and y, how many numbers it has, and how many chunks were visited first."""
     chunks = tl.cdiv(length, Q)
-    j = m % chunks
+    j = chunks - 1 - m % chunks if BACKWARD else m % chunks
     start = ((m // chunks).to(tl.int64) * length + j * Q) * D
-    return start, tl.where(m < rows, tl.minimum(length - j * Q, Q), 0) * D, j
+    return start, tl.where(m < rows, tl.minimum(length - j * Q, Q), 0) * D, m % chunks
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -34,21 +36,21 @@ def s4_states(
     D: tl.constexpr,
     Q: tl.constexpr,
     PRECISION: tl.constexpr,
+    BACKWARD: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
     m = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
     n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
-    start, size, _ = _chunk_rows(m, rows, length, D, Q)
+    start, size, _ = chunk_rows(m, rows, length, D, Q, BACKWARD)
     total = tl.zeros((BM, BN), tl.float32)
     enter_scope("product")
     for first in range(0, Q * D, BK):
         k = first + tl.arange(0, BK)
         x = tl.load(u + start[:, None] + k[None, :], k[None, :] < size[:, None], 0.0)
-        w = tl.load(
-            to_state + n[None, :] * (Q * D) + k[:, None], (n < N)[None, :] & (k < Q * D)[:, None], 0.0
-        )
+        at = k[:, None] * N + n[None, :] if BACKWARD else n[None, :] * (Q * D) + k[:, None]
+        w = tl.load(to_state + at, (n < N)[None, :] & (k < Q * D)[:, None], 0.0)
         total = tl.dot(x, w, total, input_precision=PRECISION)
     exit_scope("product")
     enter_scope("store")
@@ -69,6 +71,7 @@ def s4_outputs(
     D: tl.constexpr,
     Q: tl.constexpr,
     PRECISION: tl.constexpr,
+    BACKWARD: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -77,7 +80,7 @@ def s4_outputs(
     tile = tl.program_id(0) % tl.cdiv(Q * D, BN)
     m = tl.program_id(0) // tl.cdiv(Q * D, BN) * BM + tl.arange(0, BM)
     n = tile * BN + tl.arange(0, BN)
-    start, size, j = _chunk_rows(m, rows, length, D, Q)
+    start, size, j = chunk_rows(m, rows, length, D, Q, BACKWARD)
     inside = (n < Q * D)[None, :]
     total = tl.zeros((BM, BN), tl.float32)
 
@@ -86,18 +89,24 @@ def s4_outputs(
     for first in range(0, N, BK):
         k = first + tl.arange(0, BK)
         h = tl.load(before[:, None] + k[None, :], ((m < rows) & (j > 0))[:, None] & (k < N)[None, :], 0.0)
-        c = tl.load(from_state + n[None, :] * N + k[:, None], inside & (k < N)[:, None], 0.0)
+        at = k[:, None] * (Q * D) + n[None, :] if BACKWARD else n[None, :] * N + k[:, None]
+        c = tl.load(from_state + at, inside & (k < N)[:, None], 0.0)
         total = tl.dot(h.to(c.dtype), c, total, input_precision=PRECISION)
     exit_scope("from_state")
 
     # The Toeplitz matrix is never built: output step q reads the reversed taps from Q − 1 − q on.
-    # The loop ends with the tile's last step, as later inputs cannot reach it.
+    # Inputs after the tile's last step cannot reach it; nor, backward, can those before its first.
     enter_scope("within_chunk")
-    window = taps + n % D * (2 * Q * D) + (Q - 1 - n // D) * D
-    for first in range(0, tl.minimum(tl.cdiv((tile + 1) * BN, D), Q) * D, BK):
+    begin = tile * BN // D * D // BK * BK if BACKWARD else 0
+    for first in range(begin, Q * D if BACKWARD else tl.minimum(tl.cdiv((tile + 1) * BN, D), Q) * D, BK):
         k = first + tl.arange(0, BK)
+        out, within = (k[:, None], n[None, :]) if BACKWARD else (n[None, :], k[:, None])
         x = tl.load(u + start[:, None] + k[None, :], k[None, :] < size[:, None], 0.0)
-        t = tl.load(window[None, :] + k[:, None], inside & (k < Q * D)[:, None], 0.0)
+        t = tl.load(
+            taps + (out % D * (2 * Q * D) + (Q - 1 - out // D) * D) + within,
+            inside & (k < Q * D)[:, None],
+            0.0,
+        )
         total = tl.dot(x, t, total, input_precision=PRECISION)
     exit_scope("within_chunk")
     enter_scope("store")
@@ -117,8 +126,15 @@ def _tiling(rows: int, columns: int, kind: str) -> dict[str, int]:
 
 
 def apply(u: Tensor, operators: Operators) -> Tensor:
+    return scanned(u, operators)[0]
+
+
+def scanned(u: Tensor, operators: Operators, transposed: bool = False) -> tuple[Tensor, Tensor]:
+    """The output and the states. Transposed, it takes a gradient of y and gives those of u and the states."""
     to_state, from_state, taps, carry = operators
     (N, width), d = to_state.shape, len(taps)
+    if transposed:
+        to_state, from_state = from_state, to_state
     if u.dim() != 3 or u.shape[2] != d or u.dtype != taps.dtype:
         raise ValueError(f"expected {taps.dtype} [batch, length, {d}], got {u.dtype} {list(u.shape)}")
     u, Q = u.contiguous(), width // d
@@ -126,16 +142,18 @@ def apply(u: Tensor, operators: Operators) -> Tensor:
     rows, kind, precision = batch * cdiv(length, Q), arithmetic(u.dtype), dot_precision(u.dtype)
     y, states = torch.empty_like(u), carry.new_empty(batch, cdiv(length, Q), N)
     if rows == 0:
-        return y
+        return y, states
     with on_device(u, carry):
         tiling = _tiling(rows, N, kind)
         with declare("s4_states", {kind: 2 * rows * width * N}, (u, to_state), (states,)):
             grid = (cdiv(rows, tiling["BM"]) * cdiv(N, tiling["BN"]),)
-            s4_states[grid](u, to_state, states, rows, length, N, d, Q, precision, **tiling)
-        scan(states, carry, tensor_cores=kind != "fp32")
+            s4_states[grid](u, to_state, states, rows, length, N, d, Q, precision, transposed, **tiling)
+        scan(states, carry, kind != "fp32", transposed)
         tiling = _tiling(rows, width, kind)
         flops = {kind: 2 * rows * width * (N + (Q + 1) * d // 2)}
         with declare("s4_outputs", flops, (u, states, from_state, taps), (y,)):
             grid = (cdiv(rows, tiling["BM"]) * cdiv(width, tiling["BN"]),)
-            s4_outputs[grid](u, states, from_state, taps, y, rows, length, N, d, Q, precision, **tiling)
-    return y
+            s4_outputs[grid](
+                u, states, from_state, taps, y, rows, length, N, d, Q, precision, transposed, **tiling
+            )
+    return y, states

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -24,7 +23,7 @@ def _diagonal(
 
 
 @triton.jit
-def _factor(
+def factor(
     P: tl.tensor, n: tl.tensor, ok: tl.tensor, scale: tl.tensor, RANK: tl.constexpr, TERNARY: tl.constexpr
 ) -> tl.tensor:
     """Rows n of P̃."""
@@ -36,7 +35,24 @@ def _factor(
 
 
 @triton.jit
-def _times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+def column_scales(
+    P: tl.tensor,
+    N: tl.constexpr,
+    RANK: tl.constexpr,
+    TERNARY: tl.constexpr,
+    BR: tl.constexpr,
+    BN: tl.constexpr,
+) -> tl.tensor:
+    scale = tl.zeros((BR,), tl.float32)
+    if TERNARY:
+        for start in range(0, N, BN):
+            n = start + tl.arange(0, BN)
+            scale += tl.sum(tl.abs(factor(P, n, n < N, scale, RANK, False)), 0)
+    return scale / N
+
+
+@triton.jit
+def times(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """a @ b, also where a side is too short for `tl.dot`."""
     if a.shape[0] >= 16 and a.shape[1] >= 16 and b.shape[1] >= 16:
         result = tl.dot(a, b, input_precision="ieee")
@@ -84,12 +100,7 @@ def s4_discretize(
     """A program takes BC columns of M [I | B], M = (I − ΔA/2)⁻¹, and repeats the small Woodbury solve."""
     dt = tl.exp(tl.load(log_dt))
     half, r = 0.5 * dt, tl.arange(0, BR)
-    scale = tl.zeros((BR,), tl.float32)
-    if TERNARY:
-        for start in range(0, N, BN):
-            n = start + tl.arange(0, BN)
-            scale += tl.sum(tl.abs(_factor(P, n, n < N, scale, RANK, False)), 0)
-        scale /= N
+    scale = column_scales(P, N, RANK, TERNARY, BR, BN)
 
     column = tl.program_id(0) * BC + tl.arange(0, BC)
     of_B = (column >= N) & (column < N + D)
@@ -100,8 +111,8 @@ def s4_discretize(
             n = start + tl.arange(0, BN)
             ok = n < N
             own, other, partner = _diagonal(log_alpha, omega, half, n, N)
-            p = _factor(P, n, ok, scale, RANK, TERNARY)
-            Rp = own[:, None] * p + other[:, None] * _factor(P, partner, ok, scale, RANK, TERNARY)
+            p = factor(P, n, ok, scale, RANK, TERNARY)
+            Rp = own[:, None] * p + other[:, None] * factor(P, partner, ok, scale, RANK, TERNARY)
             mask = ok[:, None] & of_B[None, :]
             on_diagonal = tl.where(n[:, None] == column[None, :], 1.0, 0.0)
             x = on_diagonal + tl.load(B + n[:, None] * D + (column - N)[None, :], mask, 0.0)
@@ -109,10 +120,10 @@ def s4_discretize(
             x_partner += tl.where(partner[:, None] == column[None, :], 1.0, 0.0)
             Rx = own[:, None] * x + other[:, None] * x_partner
             if sweep == 0:
-                small += half * _times(tl.trans(p), Rp)
-                projected += half * _times(tl.trans(p), Rx)
+                small += half * times(tl.trans(p), Rp)
+                projected += half * times(tl.trans(p), Rx)
             else:
-                M = Rx - _times(Rp, projected)
+                M = Rx - times(Rp, projected)
                 tl.store(
                     A_bar + n[:, None] * N + column[None, :],
                     2 * M - on_diagonal,
@@ -122,7 +133,11 @@ def s4_discretize(
                 tl.store(B_bar + n[:, None] * PITCH + (column - N)[None, :], dt * M, mask)
                 tl.store(C_copy + at, tl.load(C + at, mask), mask)
         if sweep == 0:
-            projected = _times(_invert(small, RANK), projected)
+            projected = times(_invert(small, RANK), projected)
+
+
+def rank_block(rank: int) -> int:
+    return block(rank, 1 << 30, least=1 if rank <= 2 else 16)
 
 
 def discretize(
@@ -133,14 +148,13 @@ def discretize(
     C: Tensor,
     log_dt: Tensor,
     ternary: bool,
+    A: Tensor,
     inward: Tensor,
     outward: Tensor,
-) -> Tensor:
-    """Returns Ā, and writes B̄ into `inward` and C into `outward`, where the doubling starts from them."""
+) -> None:
+    """Writes Ā into `A`, B̄ into `inward` and C into `outward`, where the doubling starts from them."""
     (N, rank), d = P.shape, B.shape[1]
-    A = torch.empty(N, N, dtype=torch.float32, device=P.device)
-    ranks = block(rank, 1 << 30, least=1) if rank <= 2 else block(rank, 1 << 30)
-    programs = cdiv(N + d, 16)
+    ranks, programs = rank_block(rank), cdiv(N + d, 16)
     flops = {"fp32": (4 * rank + 4) * N * (N + d) + programs * 2 * rank * rank * (N + rank)}
     with declare("s4_discretize", flops, (log_alpha, omega, P, B, C, log_dt), (A, inward, outward)):
         s4_discretize[(programs,)](
@@ -148,4 +162,3 @@ def discretize(
             N, d, rank, ternary, BR=ranks, BN=block(N, 256 if ranks <= 2 else 32), BC=16,
             num_warps=8, num_stages=1,
         )  # fmt: skip
-    return A

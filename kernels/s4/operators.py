@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -25,6 +27,14 @@ class Operators(NamedTuple):
     from_state: Tensor  # [Q·d, N]: C Ā^(q+1)
     taps: Tensor  # [d, 2·Q·d]: C Ā^k B̄ for k from Q − 1 down to 0, then zeros
     carry: Tensor  # [N, N], fp32: Ā^Q
+
+
+class Doubling(NamedTuple):
+    """What the operators were made from, in fp32."""
+
+    powers: Tensor  # [log₂ Q + 1, N, N]: Ā, Ā², ..., Ā^Q
+    inward: Tensor  # [N, Q·d]: Ā^q B̄
+    outward: Tensor  # [Q·d, N]: C Ā^q
 
 
 def chunk_length(d: int) -> int:
@@ -102,27 +112,32 @@ def prepare(
     ternary: bool,
     dtype: torch.dtype,
 ) -> Operators:
+    return doubled((log_alpha, omega, P, B, C, D, log_dt), ternary, dtype)[0]
+
+
+def doubled(given: Sequence[Tensor], ternary: bool, dtype: torch.dtype) -> tuple[Operators, Doubling]:
+    log_alpha, omega, P, B, C, D, log_dt = (tensor.contiguous() for tensor in given)
     N, d = B.shape
     shapes = [(N // 2,), (N // 2,), (N, P.shape[-1]), (N, d), (d, N), (d,), ()]
-    given = (log_alpha, omega, P, B, C, D, log_dt)
     if N % 2 or any(t.shape != s or t.dtype != torch.float32 for t, s in zip(given, shapes, strict=True)):
         raise ValueError(
             f"expected fp32 parameters of shapes {shapes}, got {[tuple(t.shape) for t in given]}"
         )
-    log_alpha, omega, P, B, C, D = (t.contiguous() for t in given[:6])
     Q, across = chunk_length(d), cdiv(N, BN)
     with on_device(*given):
         inward, outward = B.new_empty(N, Q * d), B.new_empty(Q * d, N)
-        A = power = discretize(log_alpha, omega, P, B, C, log_dt, ternary, inward[:, :d], outward[:d])
-        for count in (d << level for level in range(Q.bit_length() - 1)):
-            squared, flops = torch.empty_like(A), {"fp32": 2 * (2 * count + N) * N * N}
+        powers = B.new_empty(Q.bit_length(), N, N)
+        A, *_, carry = each = powers.unbind()
+        discretize(log_alpha, omega, P, B, C, log_dt, ternary, A, inward[:, :d], outward[:d])
+        for level, (power, squared) in enumerate(itertools.pairwise(each)):
+            count = d << level
+            flops = {"fp32": 2 * (2 * count + N) * N * N}
             size, both = 8 * N * (N + 2 * count), (inward, outward)
             with declare("s4_double", flops, (power, *both), (squared, *both), size):
                 grid = (cdiv(N, BM) * (cdiv(count, BN) + across) + cdiv(count, BM) * across,)
                 s4_double[grid](power, squared, inward, outward, count, Q * d, N, BM, BN)
-            power = squared
         made = [B.new_empty(shape, dtype=dtype) for shape in ((N, Q * d), (Q * d, N), (d, 2 * Q * d))]
         with declare("s4_operators", {"fp32": 2 * Q * d * N * (N + d)}, (A, inward, outward, D), made):
             grid = (cdiv(Q * d, BM) * (across + cdiv(d, BN)),)
             s4_operators[grid](A, inward, outward, D, *made, N, d, Q, BM, BN)
-    return Operators(made[0], made[1], made[2], power)
+    return Operators(made[0], made[1], made[2], carry), Doubling(powers, inward, outward)

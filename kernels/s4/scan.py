@@ -31,6 +31,7 @@ def s4_scan(
     tiles: tl.tensor,
     N: tl.constexpr,
     PRECISION: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     SQUARE_BM: tl.constexpr,
@@ -42,14 +43,15 @@ def s4_scan(
         m = tile // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
         n = tile % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
         row = (m // each).to(tl.int64) * chunks + first + m % each * 2 * stride
-        carried = product(states + (row - stride) * N, m < count, power + n * N, n < N, 1, N, PRECISION)
+        earlier, columns = states + (row - stride) * N, power + n * (1 if TRANSPOSED else N)
+        carried = product(earlier, m < count, columns, n < N, N if TRANSPOSED else 1, N, PRECISION)
         at, ok = states + row[:, None] * N + n[None, :], (m < count)[:, None] & (n < N)[None, :]
         tl.store(at, tl.load(at, ok) + carried, ok)
     else:
         multiply(power, N, power, N, squared, tile - tiles, N, N, SQUARE_BM, SQUARE_BN)
 
 
-def scan(states: Tensor, carry: Tensor, tensor_cores: bool) -> None:
+def scan(states: Tensor, carry: Tensor, tensor_cores: bool, transposed: bool = False) -> None:
     """Turns each chunk's own effect, in `states` [b, chunks, N], into the state at its end.
 
     The last chunk's state is never used, so it is left unfinished.
@@ -72,7 +74,7 @@ def scan(states: Tensor, carry: Tensor, tensor_cores: bool) -> None:
         with declare("s4_scan", flops, (states, power), (states, squared) if square else (states,), size):
             s4_scan[(tiles + square * cdiv(N, SQUARE_BM) * cdiv(N, SQUARE_BN),)](
                 states, power, squared, chunks, first, stride, each, count, tiles,
-                N, "tf32x3" if tensor_cores else "ieee", BM, BN, SQUARE_BM, SQUARE_BN,
+                N, "tf32x3" if tensor_cores else "ieee", transposed, BM, BN, SQUARE_BM, SQUARE_BN,
             )  # fmt: skip
         if square:
             powers.append(squared)

@@ -86,7 +86,7 @@ def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
         return _launch(weight, hidden, temperature, key, 1, False, tiling)[2]
 
     def agrees(tiling: Tiling) -> bool:
-        """Triton's specialising pass has miscompiled kernels, so its log-sum-exps must match the plain ones."""
+        """Triton's specialising pass has miscompiled kernels, so it must match the plain one."""
         if not tiling.warp_specialize:
             return True
         ours, plain = (run(each).logsumexp(1) for each in (tiling, candidates(weight, hidden, TUNED)[0]))

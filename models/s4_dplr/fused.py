@@ -1,4 +1,4 @@
-"""The Triton path as a PyTorch operator, with `chunked`'s products for its backward."""
+"""The Triton path as PyTorch operators."""
 
 from __future__ import annotations
 
@@ -7,37 +7,62 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sweeper.models.s4_dplr.recurrence import chunk_operators, chunked
-from sweeper.models.s4_dplr.system import System, ternarize
-from sweeper.models.support import recomputed_gradients
+
+def fused(u: Tensor, parameters: list[Tensor], ternary: bool) -> Tensor:
+    return _forward(u, parameters, ternary)[0]
 
 
 @torch.library.custom_op("sweeper::s4_dplr", mutates_args=())
-def fused(u: Tensor, parameters: list[Tensor], ternary: bool) -> Tensor:
-    from sweeper.kernels.s4 import s4_forward  # Triton is optional
+def _forward(
+    u: Tensor, parameters: list[Tensor], ternary: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    from sweeper.kernels.s4 import s4_training  # Triton is optional
 
-    return s4_forward(u, *System(*parameters), ternary)
-
-
-@fused.register_fake
-def _(u: Tensor, parameters: list[Tensor], ternary: bool) -> Tensor:
-    return u.new_empty(u.shape)
+    return s4_training(u, parameters, ternary)  # type: ignore[return-value]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+@_forward.register_fake
+def _(u: Tensor, parameters: list[Tensor], ternary: bool) -> tuple[Tensor, ...]:
+    from sweeper.kernels.s4.operators import chunk_length
+
+    (N, d), wide = parameters[3].shape, parameters[3].new_empty
+    Q = chunk_length(int(d))
+    states = wide(u.shape[0], (u.shape[1] + Q - 1) // Q, N)
+    operators = (u.new_empty(shape) for shape in ((N, Q * d), (Q * d, N), (d, 2 * Q * d)))
+    return (
+        u.new_empty(u.shape),
+        states,
+        *operators,
+        wide(Q.bit_length(), N, N),
+        wide(N, Q * d),
+        wide(Q * d, N),
+    )
+
+
+@torch.library.custom_op("sweeper::s4_dplr_backward", mutates_args=())
+def _gradients(
+    grad: Tensor, u: Tensor, parameters: list[Tensor], ternary: bool, saved: list[Tensor]
+) -> list[Tensor]:
+    from sweeper.kernels.s4 import s4_backward
+
+    return s4_backward(grad, u, parameters, ternary, saved)
+
+
+@_gradients.register_fake
+def _(grad: Tensor, u: Tensor, parameters: list[Tensor], ternary: bool, saved: list[Tensor]) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in (u, *parameters)]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     u, parameters, ctx.ternary = inputs
-    ctx.save_for_backward(u, *parameters)
+    ctx.set_materialize_grads(False)  # or each saved tensor would get a gradient of zeros
+    ctx.save_for_backward(u, *parameters, *output[1:])
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    def plain(u: Tensor, *parameters: Tensor) -> Tensor:
-        system = System(*parameters)
-        system = system._replace(P=ternarize(system.P)) if ctx.ternary else system
-        return chunked(u, chunk_operators(system, u.dtype))
-
-    needed = [tensor.requires_grad for tensor in ctx.saved_tensors]
-    grads = recomputed_gradients(plain, ctx.saved_tensors, needed, grad)
+def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
+    u, *rest = ctx.saved_tensors
+    grads = _gradients(grad, u, rest[:7], ctx.ternary, rest[7:])
     return grads[0], grads[1:], None
 
 
-fused.register_autograd(_backward, setup_context=_save)
+_forward.register_autograd(_backward, setup_context=_save)

@@ -72,9 +72,7 @@ class S4DPLR(nn.Module):
         if self.D.dtype == torch.float64:
             u = u.double()
         if method == "forward":
-            # The Triton path's backward recomputes `chunked`, so training is faster without it.
-            training = torch.is_grad_enabled() and (u.requires_grad or self.B.requires_grad)
-            method = "chunked" if training or triton_obstacle(u.device, u.dtype) else "triton"
+            method = "chunked" if triton_obstacle(u.device, u.dtype) else "triton"
         with torch.autocast(u.device.type, enabled=False):
             return self._triton(u) if method == "triton" else self._pytorch(u, method)
 

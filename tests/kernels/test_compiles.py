@@ -10,7 +10,8 @@ from helpers import environment
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 WITH_PRODUCTS = {
-    "s4": {"s4_states", "s4_scan", "s4_outputs"},
+    "s4": {"s4_states", "s4_scan", "s4_outputs", "s4_outer"}
+    | {f"s4_{step}_backward" for step in ("operators", "double", "step", "solve")},
     "remixed": {"remix"},
     "sampling": {"sample_tiles"},
 }

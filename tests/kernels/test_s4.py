@@ -7,6 +7,7 @@ from sweeper.models.s4_dplr import S4DPLR
 
 pytestmark = pytest.mark.triton
 SIZES = [(1, 1, 1, 2, 1), (2, 333, 40, 34, 3), (3, 450, 5, 18, 17), (1, 37, 130, 6, 2)]
+BACKWARD = [(2, 131, 5, 10, 2), (3, 690, 33, 18, 3)]
 LARGE = [(5, 8191, 64, 256, 1), (7, 3001, 257, 130, 4), (1, 100_003, 24, 512, 70)]
 
 
@@ -43,13 +44,23 @@ def test_the_scan_for_every_count_of_chunks(chunks):
     assert error(states[:, :-1], expected[:, :-1]) < 1e-5
 
 
-def test_gradients():
-    layer = S4DPLR(5, 10, 2).to(DEVICE)
-    u = torch.randn(2, 131, 5, device=DEVICE, requires_grad=True)
-    leaves, grad = [u, *layer.parameters()], torch.randn_like(u)
-    outputs = layer(u, "triton"), layer.reference(u)
-    for got, wanted in zip(*(torch.autograd.grad(y, leaves, grad.to(y)) for y in outputs), strict=True):
-        assert error(got, wanted) < 3e-4
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+@pytest.mark.parametrize(
+    "size", BACKWARD + [pytest.param(size, marks=pytest.mark.gpu) for size in LARGE[:2]], ids=str
+)
+def test_gradients(dtype, size):
+    batch, length, d, n, rank = size
+    layer = S4DPLR(d, n, rank, ternary=rank != 2).to(DEVICE)
+    u = torch.randn(length, batch, d, device=DEVICE).to(use_dtype(dtype)).transpose(0, 1).requires_grad_()
+    leaves, outputs = [u, *layer.parameters()], (layer(u, "triton"), layer.reference(u))
+    # Four output gradients at once, since a scalar's gradient can land near 0 for any one.
+    grads = [torch.randn_like(u) for _ in range(4 if DEVICE == "cuda" else 1)]
+    got, wanted = (
+        [torch.autograd.grad(y, leaves, grad.to(y), retain_graph=True) for grad in grads] for y in outputs
+    )
+    for place, name in enumerate(["u", *dict(layer.named_parameters())]):
+        ours, theirs = (torch.stack([each[place] for each in side]) for side in (got, wanted))
+        assert error(ours, theirs) < 3 * TOLERANCE[dtype], name
 
 
 @torch.no_grad()

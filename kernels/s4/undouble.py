@@ -1,0 +1,104 @@
+"""From the operators' gradients back through the doubling of operators.py, to those of Ā, B̄ and C."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from sweeper.kernels.s4.gradients import OperatorGradients
+from sweeper.kernels.s4.operators import Doubling
+from sweeper.kernels.s4.tiles import add_product, small_flops, stored, tile_of
+from sweeper.kernels.support import cdiv
+from sweeper.workload import declare
+
+BM, BN = tl.constexpr(16), tl.constexpr(32)
+
+
+@triton.jit
+def s4_operators_backward(
+    A: tl.tensor,
+    inward: tl.tensor,
+    outward: tl.tensor,
+    d_from_state: tl.tensor,
+    d_taps: tl.tensor,
+    d_inward: tl.tensor,
+    d_outward: tl.tensor,
+    d_A: tl.tensor,
+    N: tl.constexpr,
+    D: tl.constexpr,
+    W: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Of from_state = outward Ā and taps = outward B̄. The longest sums start first."""
+    tile, zero = tl.program_id(0), tl.zeros((BM, BN), tl.float32)
+    of_A, of_B = tl.cdiv(N, BM) * tl.cdiv(N, BN), tl.cdiv(N, BM) * tl.cdiv(D, BN)
+    if tile < of_A:
+        at = tile_of(tile, N, N, BM, BN)
+        stored(d_A, N, at, add_product(zero, at, outward, 1, N, d_from_state, N, 1, W, PRECISION), False)
+    elif tile < of_A + of_B:
+        at = tile_of(tile - of_A, N, D, BM, BN)
+        stored(d_inward, W, at, add_product(zero, at, outward, 1, N, d_taps, D, 1, W, PRECISION), True)
+    else:
+        at = tile_of(tile - of_A - of_B, W, N, BM, BN)
+        total = add_product(zero, at, d_from_state, N, 1, A, 1, N, N, PRECISION)
+        stored(d_outward, N, at, add_product(total, at, d_taps, D, 1, inward, 1, W, D, PRECISION), False)
+
+
+@triton.jit(do_not_specialize=["add"])
+def s4_double_backward(
+    power: tl.tensor,
+    inward: tl.tensor,
+    outward: tl.tensor,
+    d_squared: tl.tensor,
+    d_inward: tl.tensor,
+    d_outward: tl.tensor,
+    d_power: tl.tensor,
+    count: tl.tensor,
+    add: tl.tensor,
+    N: tl.constexpr,
+    W: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """Of one `s4_double`: the second `count` columns and rows pass their gradients to the first."""
+    tile, zero = tl.program_id(0), tl.zeros((BM, BN), tl.float32)
+    of_power, of_inward = tl.cdiv(N, BM) * tl.cdiv(N, BN), tl.cdiv(N, BM) * tl.cdiv(count, BN)
+    later_in, later_out = d_inward + count, d_outward + count * N
+    if tile < of_power:
+        at = tile_of(tile, N, N, BM, BN)
+        total = add_product(zero, at, d_squared, N, 1, power, 1, N, N, PRECISION)
+        total = add_product(total, at, power, 1, N, d_squared, N, 1, N, PRECISION)
+        total = add_product(total, at, later_in, W, 1, inward, 1, W, count, PRECISION)
+        stored(
+            d_power, N, at, add_product(total, at, outward, 1, N, later_out, N, 1, count, PRECISION), add != 0
+        )
+    elif tile < of_power + of_inward:
+        at = tile_of(tile - of_power, N, count, BM, BN)
+        stored(d_inward, W, at, add_product(zero, at, power, 1, N, later_in, W, 1, N, PRECISION), True)
+    else:
+        at = tile_of(tile - of_power - of_inward, count, N, BM, BN)
+        stored(d_outward, N, at, add_product(zero, at, later_out, N, 1, power, 1, N, N, PRECISION), True)
+
+
+def tiles(rows: int, columns: int) -> int:
+    return cdiv(rows, BM.value) * cdiv(columns, BN.value)
+
+
+def undouble(made: Doubling, given: OperatorGradients, precision: str) -> tuple[Tensor, Tensor]:
+    """Returns the gradients of Ā and C, and leaves that of B̄ in the first columns of `given.inward`."""
+    powers, inward, outward = made
+    (W, N), d = outward.shape, given.taps.shape[1]
+    d_A, d_outward, d_squared = torch.empty_like(powers[0]), torch.empty_like(outward), given.carry
+    reads, writes = (powers[0], inward, outward, given.from_state, given.taps), (given.inward, d_outward, d_A)
+    with declare("s4_operators_backward", small_flops(4 * W * N * (N + d), precision), reads, writes):
+        s4_operators_backward[(tiles(N, N) + tiles(N, d) + tiles(W, N),)](*reads, *writes, N, d, W, precision)
+    for level in reversed(range(len(powers) - 1)):
+        count, d_power = d << level, torch.empty_like(d_A) if level else d_A
+        tensors = powers[level], inward, outward, d_squared, given.inward, d_outward, d_power
+        flops, size = small_flops(4 * N * N * (N + 2 * count), precision), 4 * N * (3 * N + 8 * count)
+        with declare("s4_double_backward", flops, tensors[:-1], tensors[-3:], size):
+            grid = (tiles(N, N) + tiles(N, count) + tiles(count, N),)
+            s4_double_backward[grid](*tensors, count, int(level == 0), N, W, precision)
+        d_squared = d_power
+    return d_A, d_outward[:d]
