@@ -75,6 +75,7 @@ def _sweep(argv: Sequence[str], console: Console, tell: Callable[[Row], None] | 
     from sweeper.run import children
 
     children.start()  # torch loads while Hydra does
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")  # the default keeps what merges have freed
     from sweeper.run import sweep
 
     return sweep.run(args.overrides, config_dirs, console, tell)

@@ -71,7 +71,6 @@ class Store:
                     self._rewrite(name, parts)
                 for path in some:
                     path.unlink(missing_ok=True)
-        pa.default_memory_pool().release_unused()
 
     def table(self, name: str, columns: Sequence[str] | None = None, without: Sequence[str] = ()) -> pa.Table:
         """Only `columns`, if they are given, and never those in `without`."""

@@ -68,14 +68,15 @@ class Comparison:
         return 1 if self.counts.keys() & REGRESSIONS else 3 if self.counts.keys() & UNSETTLED else 0
 
     def kernels(self, point: Point) -> list[tuple[str, float, float]] | None:
-        """Those whose time moved most with the step's, with their ms before and after. None if unprofiled."""
+        """Those whose time moved most, then all together, with ms before and after. None if unprofiled."""
         before, after = self._kernel_times(point.base), self._kernel_times(point.new)
         if not before or not after or point.ratio is None:
             return None
         change = point.ratio.new_ms - point.ratio.base_ms
         moved = [(name, before.get(name, 0.0), after.get(name, 0.0)) for name in sorted({*before, *after})]
-        large = [kernel for kernel in moved if abs(kernel[2] - kernel[1]) >= 0.1 * abs(change)]
-        return sorted(large, key=lambda kernel: -abs(kernel[2] - kernel[1]))[:MOST_KERNELS]
+        large = [kernel for kernel in moved if abs(kernel[2] - kernel[1]) >= 0.05 * abs(change)]
+        large.sort(key=lambda kernel: -abs(kernel[2] - kernel[1]))
+        return [*large[:MOST_KERNELS], ("all kernels together", sum(before.values()), sum(after.values()))]
 
     def _kernel_times(self, runs: list[Row]) -> dict[str, float]:
         profiles = [found for run in _having(runs, "ok") if (found := self._details("kernels", run))]

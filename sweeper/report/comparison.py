@@ -53,11 +53,10 @@ def _explanations(comparison: Comparison, labels: list[str]) -> list[tuple[str, 
 def _kernel_lines(comparison: Comparison, point: Point) -> list[str]:
     if (kernels := comparison.kernels(point)) is None:
         return ["no profile on both sides, so no kernels can be named"]
-    lines = [
+    return [
         f"{after - before:+.3g} ms ({figure(before)} → {figure(after)}): {printable(name, 100)}"
         for name, before, after in kernels
     ]
-    return lines or ["no kernel changed much: the time is the host's, or lies between kernels"]
 
 
 def show(comparison: Comparison, console: Console) -> None:

@@ -5,6 +5,7 @@ Without accounting it waits for ever on a job that died, and on Ctrl-C it leaves
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import subprocess
@@ -25,6 +26,10 @@ def _is_queued(name: str) -> bool:
     return done.returncode != 0 or bool(done.stdout.strip())
 
 
+def _is_not_about_accounting(record: logging.LogRecord) -> bool:
+    return "Bypassing sacct error" not in record.getMessage()
+
+
 @contextmanager
 def watching(name: str | None) -> Iterator[None]:
     """Watches the jobs of this name, if one is given."""
@@ -43,6 +48,7 @@ def watching(name: str | None) -> Iterator[None]:
     def give_up(*_: object) -> NoReturn:
         raise ChildProcessError("a Slurm job left the queue without a result; see its log in .submitit")
 
+    logging.getLogger("submitit").addFilter(_is_not_about_accounting)
     before = signal.signal(signal.SIGUSR1, give_up)
     threading.Thread(target=watch, daemon=True).start()
     try:

@@ -61,7 +61,9 @@ def test_a_real_vocabulary(method, tiling):
     probabilities = softmax(weight, hidden, temperature)
     assert min(scipy_p(*row) for row in zip(tokens, probabilities, strict=True)) > 1e-4
     assert p_value(tokens, probabilities) > 1e-4
-    biased = sample(weight, hidden, temperature * (1.03 if ON_GPU else 1.25), method, count, tiling=tiling)
+    # With only 50,000 draws, a bias of 3% escapes in one of the rows a fifth of the time.
+    warmer, count = (1.03, 2 * count) if ON_GPU else (1.25, count)
+    biased = sample(weight, hidden, temperature * warmer, method, count, tiling=tiling)
     assert max(scipy_p(*row) for row in zip(biased, probabilities, strict=True)) < 1e-4
     assert p_value(biased, probabilities) < 1e-6
 
