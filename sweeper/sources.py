@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import importlib.metadata
 import importlib.util
+import re
 import sys
 import sysconfig
 from collections.abc import Collection, Mapping
@@ -41,8 +42,9 @@ def _name(module: str, file: str, own_package: str) -> str:
     path, package = Path(file), module.partition(".")[0]
     if package == "sweeper":
         return f"sweeper:{path.relative_to(_PACKAGE)}" if f"{module}.".startswith(_BUILT_IN) else ""
-    if package != own_package and {"site-packages", "dist-packages"} & set(path.parts):
-        return f"library:{package}"
+    # Named by its folder: compiled libraries register some of their modules under names of their own.
+    if package != own_package and (installed := re.match(r".*/(?:site|dist)-packages/([^/.]+)", file)):
+        return f"library:{installed[1]}"
     if package in sys.stdlib_module_names or path.parent == Path(sysconfig.get_path("stdlib")):
         return ""
     if not path.exists() or getattr(sys.modules[module], "__spec__", None) is None or _is_generated(module):

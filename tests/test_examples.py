@@ -8,6 +8,7 @@ import torch
 from helpers import DEVICE, QUICK, ROOT, environment, error
 
 import sweeper
+from sweeper import sources
 
 
 @pytest.fixture
@@ -47,6 +48,7 @@ def test_a_hugging_face_model(run):
     rows = run("model=hugging_face", "dtype=fp32")
     assert list(rows.status) == ["ok"] * 4 and set(rows[rows.method == "sdpa"].checked) == {"first_method"}
     assert (rows.flops > 0).all() and "library:transformers" in rows.sources[0]
+    assert sources.changed(rows.sources[0]) is None  # or resuming would never keep a row
 
 
 def test_our_kernels_folder_does_not_shadow_an_installed_package(tmp_path):

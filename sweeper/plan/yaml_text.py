@@ -106,6 +106,9 @@ def _scalar(event: yaml.ScalarEvent, keys: set[str] | None) -> str | None:
 def _explained(error: yaml.YAMLError, text: str) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return f": {str(error).splitlines()[0]}"
-    is_tab = text[error.problem_mark.index :].startswith("\t")
-    problem = "YAML does not allow a tab here: use spaces" if is_tab else error.problem
+    rest, problem = text[error.problem_mark.index :].partition("\n")[0], error.problem
+    if rest.startswith("\t") or "\u00a0" in rest:
+        problem = (
+            f"YAML does not allow a {'tab' if rest.isascii() else 'non-breaking space'} here: use spaces"
+        )
     return f", line {error.problem_mark.line + 1}: {problem}"
