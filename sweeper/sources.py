@@ -9,6 +9,7 @@ from __future__ import annotations
 import hashlib
 import importlib.metadata
 import importlib.util
+import os
 import re
 import sys
 import sysconfig
@@ -47,14 +48,16 @@ def _name(module: str, file: str, own_package: str) -> str:
         return f"library:{installed[1]}"
     if package in sys.stdlib_module_names or path.parent == Path(sysconfig.get_path("stdlib")):
         return ""
-    if not path.exists() or getattr(sys.modules[module], "__spec__", None) is None or _is_generated(module):
+    if not path.exists() or _is_generated(path):
         return ""
     return f"file:{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}"
 
 
-def _is_generated(module: str) -> bool:
-    """Inductor and Triton import what they compile from their caches."""
-    return module.startswith(("torch.", "triton.", "_remote_module", "__triton", "cuda_utils"))
+def _is_generated(path: Path) -> bool:
+    """Torch and Triton import what they compile from their caches, which may be emptied at any time."""
+    caches = filter(None, map(os.environ.get, ("TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")))
+    named = any(part.startswith(("torchinductor_", ".triton", "_remote_module")) for part in path.parts)
+    return named or any(map(path.is_relative_to, caches))
 
 
 @cache

@@ -94,7 +94,7 @@ class _Planner:
         settings = [s if s in groups else _routed(_cleaned(s, known), known) for s in settings]
         plain = [s for s in settings if s not in groups]
         for setting in settings:
-            if len(setting.values) > 1 and (setting.key in _WHOLE_SWEEP or setting.key.startswith("hydra")):
+            if len(setting.values) > 1 and (setting.key in _WHOLE_SWEEP or not _is_the_jobs(setting)):
                 hint = "one folder: put quotes round a name that has a comma"
                 raise Refused(
                     f"{setting.key} must be {hint if setting.key == 'out' else 'one value or one [list]'}"
@@ -104,15 +104,7 @@ class _Planner:
         for chosen, base in bases:
             for picks, config in _configs(base, plain):
                 jobs.append(make_job(resolve(config), base.hydra.runtime.choices.model))
-                words.append(
-                    _words(
-                        [
-                            p
-                            for p in (*chosen, *picks)
-                            if not p[0].key.startswith("hydra") and p[0].key != "out"
-                        ]
-                    )
-                )
+                words.append(_words([pick for pick in (*chosen, *picks) if _is_the_jobs(pick[0])]))
         self._require_known_names(jobs)
         # Hydra first composes with the default of every swept group, which may lack a key that the jobs have.
         swept = tuple(f"{s.key}." for s in groups if len(s.values) > 1)
@@ -205,6 +197,11 @@ def _cleaned(setting: Setting, known: list[dict[str, Any]]) -> Setting:
     if key in SHAPE_KEYS or (key.startswith("model.") and any(type(keys.get(key)) is int for keys in known)):
         return setting.mapped(partial(typed.count, key))
     return setting.mapped(lambda value: typed.option(key, value, _WORDS.get(key, ())))
+
+
+def _is_the_jobs(setting: Setting) -> bool:
+    """Hydra hands its own settings on by itself, and the driver chooses the folder."""
+    return setting.key != "out" and not setting.key.startswith(("hydra.", "hydra/"))
 
 
 def _words(picks: Picks) -> list[str]:

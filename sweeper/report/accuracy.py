@@ -23,9 +23,12 @@ def error_of(row: Row) -> float | None:
 
 
 def panels(rows: Sequence[Row]) -> list[Panel]:
+    """Markers stand for dtypes here, so series of one colour get panels of their own."""
     facets = sorted(
         (k for k in swept_keys(rows) if k not in ("dtype", *SERIES_KEYS)), key=lambda k: k != "phase"
     )
+    facets += ["model"] * (len(grouped(rows, ["model", "method"])) > len(distinct(rows, "method")))
+    facets += ["version"]
     return [Panel(point_label(group[0], facets), group) for group in grouped(rows, facets).values()]
 
 

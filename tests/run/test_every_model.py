@@ -55,4 +55,5 @@ def test_compile_time_and_graph_breaks_are_stored_apart(tmp_path):
     compiled = rows.loc[True]
     assert compiled.graph_breaks["whole"] == 0 and compiled.graph_breaks["broken"] >= 1
     assert (compiled.compile_s > 0).all() and compiled.bytes.isna().all()
+    assert not compiled.sources.str.contains("torchinductor").any()  # an emptied cache is no edit
     assert compiled.flops.tolist() == rows.loc[False].flops.tolist()
