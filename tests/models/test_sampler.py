@@ -39,7 +39,7 @@ def scipy_p(tokens, probabilities):
 def test_draws_follow_the_softmax(method, tiling):
     weight, hidden, temperature = problem(150, 16, 1, torch.float16)
     same = hidden.expand(128, -1)
-    tokens = sample(weight, same, temperature, method, 512 if ON_GPU else 5, tiling=tiling)
+    tokens = sample(weight, same, temperature, method, 512 if ON_GPU else 12, tiling=tiling)
     assert scipy_p(tokens.flatten(), softmax(weight, hidden, temperature)[0]) > 1e-4
     # Rows that shared a stream would be equal, and so would samples.
     assert len(tokens.unique(dim=0)) == 128 and tokens.unique(dim=1).shape == tokens.shape
