@@ -12,6 +12,8 @@ SCHEMA_VERSION = 1
 PHASES = ("forward", "forward_backward")
 TIMERS = ("wall", "events", "graph", "graph_cold")
 FORMATS = ("png", "svg", "pdf")
+SOFTWARE_KEYS = ("torch_version", "triton_version", "python_version", "cuda_version")
+PATH_SUFFIXES = ("_dir", "_path", "_file")  # of keys whose values are paths
 SHAPE_KEYS = ("batch_size", "seq_len", "d_model")
 
 Row = dict[str, Any]

@@ -18,7 +18,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from sweeper.records import digest
+from sweeper.records import PATH_SUFFIXES, digest
 
 _PACKAGE = Path(__file__).parent
 _BUILT_IN = ("sweeper.models.", "sweeper.kernels.")
@@ -30,7 +30,7 @@ def in_use(target: str, params: Mapping[str, Any], preloaded: Collection[str]) -
     names = {
         f"data:{value}"
         for key, value in params.items()
-        if str(key).endswith(("_dir", "_path", "_file")) and isinstance(value, str)
+        if str(key).endswith(PATH_SUFFIXES) and isinstance(value, str)
     }
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")

@@ -6,13 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from sweeper import sources
-from sweeper.records import Row
-
-_SOFTWARE = ("torch_version", "triton_version", "python_version", "cuda_version")
+from sweeper.records import SOFTWARE_KEYS, Row
 
 
 def _same_code(one: Row, other: Row) -> bool:
-    return all(one.get(key) == other.get(key) for key in _SOFTWARE) and not sources.conflict(
+    return all(one.get(key) == other.get(key) for key in SOFTWARE_KEYS) and not sources.conflict(
         one.get("sources"), other.get("sources")
     )
 
@@ -43,7 +41,7 @@ def _versions(runs: Sequence[Row]) -> dict[tuple[str, str], str]:
     """By folder and device: the commit, or the folder's name where commits do not tell them apart."""
     kinds: dict[str, dict[tuple[str | None, ...], Row]] = {}
     for run in runs:
-        key = tuple(run.get(column) for column in ("folder", "git_commit", "sources", *_SOFTWARE))
+        key = tuple(run.get(column) for column in ("folder", "git_commit", "sources", *SOFTWARE_KEYS))
         kinds.setdefault(run["device_name"], {})[key] = run
     names = {}
     for device, found in kinds.items():

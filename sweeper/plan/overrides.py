@@ -13,9 +13,9 @@ from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
 from sweeper.errors import Refused
+from sweeper.records import PATH_SUFFIXES
 
 MOST_CASES = 100_000
-_PATH_KEY = re.compile(r"out|.*_(dir|path|file)")
 _PATH_ITEM = re.compile(r"""\s*(?:'([^']*)'|"([^"]*)")\s*(?:,|$)|([^,]*)(?:,|$)""")
 _PLAIN = re.compile(r"[A-Za-z_][\w./-]*", re.ASCII)
 _KEYWORDS = ("true", "false", "null", "inf", "nan")
@@ -74,7 +74,7 @@ def parse(word: str) -> Setting:
         raise Refused(f"{key} has no value: give one, or leave the key out")
     if equals and not {"'", '"'} & set(text) and not all(part.strip() for part in text.split(",")):
         raise Refused(f"{word} has an empty value: remove the extra comma")
-    if equals and _PATH_KEY.fullmatch(key):
+    if equals and (key == "out" or key.endswith(PATH_SUFFIXES)):
         paths = [None if path == "null" else path for path in split_paths(text)]
         word = f"{name}={','.join(map(literal, paths))}"
     try:

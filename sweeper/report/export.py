@@ -5,7 +5,6 @@ from __future__ import annotations
 import csv
 import io
 import json
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from sweeper.errors import Refused
 from sweeper.files import write_atomically
 from sweeper.records import Row
 from sweeper.report import markdown
+from sweeper.report.text import finite
 
 SUFFIXES = (".csv", ".json", ".md")
 _ADDED = ("version", "processes", "speedup", "speedup_low", "speedup_high")
@@ -66,7 +66,7 @@ def _method(row: Row) -> str:
 def write(table: Table, path: Path) -> None:
     heads, lines = table
     if path.suffix.lower() == ".json":
-        records = [dict(zip(heads, map(_finite, line), strict=True)) for line in lines]
+        records = [dict(zip(heads, map(finite, line), strict=True)) for line in lines]
         text = "[\n" + ",\n".join(json.dumps(record, ensure_ascii=False) for record in records) + "\n]\n"
     elif path.suffix.lower() == ".md":
         numeric = [h for i, h in enumerate(heads) if not any(isinstance(line[i], str) for line in lines)]
@@ -77,10 +77,6 @@ def write(table: Table, path: Path) -> None:
         text = buffer.getvalue()
         text = text if text.isascii() else "\ufeff" + text  # or Excel misreads accents
     write_atomically(path, text.encode())
-
-
-def _finite(value: Any) -> Any:
-    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _readable(value: Any) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import math
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +18,15 @@ from sweeper.records import Row
 from sweeper.report import findings
 from sweeper.report.layout import fixed_label
 from sweeper.report.terminal import ceilings_line
-from sweeper.report.text import TIMER_NAMES, method_label, printable, series_label, target_name
+from sweeper.report.text import (
+    TIMER_NAMES,
+    finite,
+    method_label,
+    printable,
+    series_label,
+    spread,
+    target_name,
+)
 
 MOST_KERNELS, MOST_MODULES, MOST_TARGETS = 15, 25, 5
 _IMAGES = {".png": "image/png", ".svg": "image/svg+xml"}
@@ -123,9 +130,7 @@ def _notes(rows: Sequence[Row]) -> list[Row]:
 
 
 def _short(value: Any) -> Any:
-    if isinstance(value, float):
-        return float(f"{value:.5g}") if math.isfinite(value) else None
-    return value
+    return finite(float(f"{value:.5g}")) if isinstance(value, float) else value
 
 
 def _data(results: Results, notes: list[Row]) -> Row:
@@ -140,7 +145,9 @@ def _data(results: Results, notes: list[Row]) -> Row:
         if (run := (row["run_id"], row["case_id"])) not in insides:
             insides[run] = len(tables)
             tables.append(_inside(results, row, texts))
-        shown = row | {"method": method_label(row, None), "spread": _spread(row)}
+        shown = row | {"method": method_label(row, None)}
+        if row["status"] == "ok":
+            shown["spread"] = round(100 * spread(row), 2)
         if row["checked"] == "none" and row["status"] == "ok":
             shown["rel_error"] = "unchecked"
         targets = [
@@ -148,8 +155,7 @@ def _data(results: Results, notes: list[Row]) -> Row:
             for t in results.details("targets", row, MOST_TARGETS)
         ]
         said = "\n".join(filter(None, [row["error"], row["warnings"]]))
-        cells = [shown.get(key) for key in keys] + [_short(shown.get(key)) for key in _MEASURES]
-        cells = [None if isinstance(cell, float) and not math.isfinite(cell) else cell for cell in cells]
+        cells = [finite(shown.get(key)) for key in keys] + [_short(shown.get(key)) for key in _MEASURES]
         lines.append([cells, row["command"], texts[said], insides[run], targets])
     return {
         "heads": [key.removeprefix("model.").replace("device_name", "device") for key in keys]
@@ -160,14 +166,6 @@ def _data(results: Results, notes: list[Row]) -> Row:
         "texts": list(texts),
         "notes": [note["rows"] for note in notes],
     }
-
-
-def _spread(row: Row) -> float | None:
-    if row["status"] != "ok":
-        return None
-    return round(
-        100 * max(row["ci_high_ms"] / row["median_ms"] - 1, 1 - row["ci_low_ms"] / row["median_ms"]), 2
-    )
 
 
 def _inside(results: Results, row: Row, texts: _Pool) -> list[list[list[Any]]]:

@@ -12,7 +12,7 @@ from sweeper.analyze.points import Contest, contests, grouped, swept_keys
 from sweeper.analyze.results import Results
 from sweeper.records import Row
 from sweeper.report import details
-from sweeper.report.text import figure, method_label, point_label, printable, si
+from sweeper.report.text import figure, method_label, point_label, printable, si, spread
 from sweeper.workload import ARITHMETIC
 
 MOST_POINTS, MOST_NOTES = 40, 12
@@ -88,11 +88,10 @@ def _table(points: list[Contest], keys: list[str], timer: str, width: int, basel
 
 
 def _timed_cells(row: Row) -> dict[str, str]:
-    spread = max(row["ci_high_ms"] - row["median_ms"], row["median_ms"] - row["ci_low_ms"]) / row["median_ms"]
     error = "passed" if row["rel_error"] is None else f"{row['rel_error']:.0e}"
     return {
         "ms": figure(row["median_ms"]) + ("~" if row["noisy"] or row["drifting"] else ""),
-        "±": f"{spread:.1%}",
+        "±": f"{spread(row):.1%}",
         "tokens/s": si(row["tokens_per_s"]),
         "TFLOP/s": figure(row["tflops"]),
         "of roof": "–" if row["roof_pct"] is None else f"{row['roof_pct']:.0f}%" + "!" * row["above_roof"],

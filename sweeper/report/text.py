@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -41,6 +42,16 @@ def si(value: float | None) -> str:
         if abs(value) >= size * 0.9995:
             return f"{value / size:.3g}{suffix}"
     return f"{value:.3g}"
+
+
+def spread(row: Row) -> float:
+    """The wider side of a timed row's interval, as a share of its median."""
+    return max(row["ci_high_ms"] - row["median_ms"], row["median_ms"] - row["ci_low_ms"]) / row["median_ms"]
+
+
+def finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def value_text(value: Any) -> str:

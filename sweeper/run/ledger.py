@@ -9,12 +9,12 @@ from typing import Any
 
 from sweeper import sources
 from sweeper.plan.job import Job
-from sweeper.records import Row, digest
+from sweeper.records import SOFTWARE_KEYS, Row, digest
 from sweeper.store import Store, read_parts
 
 Key = tuple[str, str]  # phase, timer
 UNFINISHED = "no cost or profile: the run had not finished"
-_MACHINE = ("device_name", "torch_version", "triton_version", "python_version", "cuda_version")
+_MACHINE = ("device_name", *SOFTWARE_KEYS)
 _KEPT = ("run_id", "status", "sweep_id", "sources", *_MACHINE)
 _READ = (*_KEPT, "request_id", "case_id", "timer", "warnings")
 
