@@ -2,6 +2,7 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -31,6 +32,17 @@ def on_device(*tensors: Tensor) -> AbstractContextManager[Any]:
     if device.type != "cuda" and not INTERPRETED:
         raise ValueError("Triton kernels need tensors on a CUDA device")
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def aligned(tensor: Tensor) -> Tensor:
+    """Contiguous, and starting on 16 bytes."""
+    tensor = tensor.contiguous()
+    return tensor.clone() if tensor.data_ptr() % 16 else tensor
+
+
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
 
 
 def cdiv(a: int, b: int) -> int:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 import torch
 import triton
+from triton.compiler import CompilationError
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 from triton.testing import do_bench
@@ -72,9 +73,9 @@ def _race(options: Sequence[T], run: Callable[[T], Any], is_right: Callable[[T],
                 times[index] = do_bench(partial(run, option), warmup=10, rep=40, return_mode="median")
             else:
                 reason = f"{option}: its results are wrong"
-        except (OutOfResources, RuntimeError) as error:
-            # Which tiles a compiler pass can handle differs between Triton releases.
-            if not isinstance(error, OutOfResources) and "PassManager" not in str(error):
+        except (CompilationError, OutOfResources, RuntimeError) as error:
+            # What the compiler can build differs between Triton releases.
+            if not isinstance(error, CompilationError | OutOfResources) and "PassManager" not in str(error):
                 raise
             reason = f"{option}: {str(error).splitlines()[0]}"
     if not times:

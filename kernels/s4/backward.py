@@ -10,8 +10,9 @@ from sweeper.kernels.s4.chunks import scanned
 from sweeper.kernels.s4.gradients import operator_gradients
 from sweeper.kernels.s4.operators import Doubling, Operators
 from sweeper.kernels.s4.parameters import parameter_gradients
+from sweeper.kernels.s4.tiles import small_precision
 from sweeper.kernels.s4.undouble import undouble
-from sweeper.kernels.support import arithmetic, on_device
+from sweeper.kernels.support import on_device
 
 
 def s4_backward(
@@ -21,7 +22,7 @@ def s4_backward(
     states, to_state, from_state, taps, *rest = saved
     made, (log_alpha, omega, P, B, _, D, log_dt) = Doubling(*rest), (t.contiguous() for t in parameters)
     grad, u, d = grad.to(u.dtype).contiguous(), u.contiguous(), len(D)
-    precision = "ieee" if arithmetic(u.dtype) == "fp32" else "tf32x3"
+    precision = small_precision(u.dtype)
     d_u, d_states = scanned(grad, Operators(to_state, from_state, taps, made.powers[-1]), transposed=True)
     with on_device(grad, u, states):
         of_operators = operator_gradients(grad, d_states, u, states, len(from_state) // d)

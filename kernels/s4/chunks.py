@@ -7,22 +7,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sweeper.kernels.s4.chain import MOST_STATES, chain
 from sweeper.kernels.s4.operators import Operators
-from sweeper.kernels.s4.scan import scan
+from sweeper.kernels.s4.scan import scan_shifted
+from sweeper.kernels.s4.tiles import small_precision
 from sweeper.kernels.scopes import enter_scope, exit_scope
 from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision, on_device
 from sweeper.workload import declare
 
 
 @triton.jit
-def chunk_rows(
-    m: tl.tensor, rows: tl.tensor, length: tl.tensor, D: tl.constexpr, Q: tl.constexpr, BACKWARD: tl.constexpr
-) -> tuple:
-    """Where each chunk starts in u and y, how many numbers it has, and how many chunks were visited first."""
-    chunks = tl.cdiv(length, Q)
-    j = chunks - 1 - m % chunks if BACKWARD else m % chunks
-    start = ((m // chunks).to(tl.int64) * length + j * Q) * D
-    return start, tl.where(m < rows, tl.minimum(length - j * Q, Q), 0) * D, m % chunks
+def chunk_rows(m: tl.tensor, rows: tl.tensor, length: tl.tensor, D: tl.constexpr, Q: tl.constexpr) -> tuple:
+    """Where each chunk starts in u and y, and how many numbers it has."""
+    j = m % tl.cdiv(length, Q)
+    start = ((m // tl.cdiv(length, Q)).to(tl.int64) * length + j * Q) * D
+    return start, tl.where(m < rows, tl.minimum(length - j * Q, Q), 0) * D
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
@@ -41,9 +40,11 @@ def s4_states(
     BN: tl.constexpr,
     BK: tl.constexpr,
 ) -> None:
+    """For each chunk, what the one before it adds to the state; BACKWARD, the one after."""
     m = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
     n = tl.program_id(0) % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
-    start, size, _ = chunk_rows(m, rows, length, D, Q, BACKWARD)
+    is_first = (m + BACKWARD) % tl.cdiv(length, Q) == 0
+    start, size = chunk_rows(tl.where(is_first, rows, m + 1 if BACKWARD else m - 1), rows, length, D, Q)
     total = tl.zeros((BM, BN), tl.float32)
     enter_scope("product")
     for first in range(0, Q * D, BK):
@@ -54,14 +55,15 @@ def s4_states(
         total = tl.dot(x, w, total, input_precision=PRECISION)
     exit_scope("product")
     enter_scope("store")
-    tl.store(states + m.to(tl.int64)[:, None] * N + n[None, :], total, (m < rows)[:, None] & (n < N)[None, :])
+    place = states + m.to(tl.int64)[:, None] * N + n[None, :]
+    tl.store(place, total, (m < rows)[:, None] & (n < N)[None, :])
     exit_scope("store")
 
 
 @triton.jit(do_not_specialize=["rows", "length"])
 def s4_outputs(
     u: tl.tensor,
-    states: tl.tensor,
+    before: tl.tensor,
     from_state: tl.tensor,
     taps: tl.tensor,
     y: tl.tensor,
@@ -80,18 +82,19 @@ def s4_outputs(
     tile = tl.program_id(0) % tl.cdiv(Q * D, BN)
     m = tl.program_id(0) // tl.cdiv(Q * D, BN) * BM + tl.arange(0, BM)
     n = tile * BN + tl.arange(0, BN)
-    start, size, j = chunk_rows(m, rows, length, D, Q, BACKWARD)
+    start, size = chunk_rows(m, rows, length, D, Q)
     inside = (n < Q * D)[None, :]
     total = tl.zeros((BM, BN), tl.float32)
 
     enter_scope("from_state")
-    before = states + (m.to(tl.int64) - 1) * N
     for first in range(0, N, BK):
         k = first + tl.arange(0, BK)
-        h = tl.load(before[:, None] + k[None, :], ((m < rows) & (j > 0))[:, None] & (k < N)[None, :], 0.0)
+        h = tl.load(
+            before + m.to(tl.int64)[:, None] * N + k[None, :], (m < rows)[:, None] & (k < N)[None, :], 0.0
+        )
         at = k[:, None] * (Q * D) + n[None, :] if BACKWARD else n[None, :] * N + k[:, None]
         c = tl.load(from_state + at, inside & (k < N)[:, None], 0.0)
-        total = tl.dot(h.to(c.dtype), c, total, input_precision=PRECISION)
+        total = tl.dot(h, c, total, input_precision=PRECISION)
     exit_scope("from_state")
 
     # The Toeplitz matrix is never built: output step q reads the reversed taps from Q − 1 − q on.
@@ -114,14 +117,14 @@ def s4_outputs(
     exit_scope("store")
 
 
-def _tiling(rows: int, columns: int, kind: str) -> dict[str, int]:
+def _tiling(rows: int, columns: int, kind: str, widest: int) -> dict[str, int]:
     """Wide tiles once there are enough of them to fill the card. Three stages fit an A100's shared memory."""
     many = rows * columns >= 128 * 128 * 128
     if kind == "fp32":
         return {"BM": 64 if many else 16, "BN": block(columns, 64), "BK": 32, "num_warps": 4, "num_stages": 3}
     depth = 32 if kind == "tf32" else 64
     if many:
-        return {"BM": 128, "BN": block(columns, 128), "BK": depth, "num_warps": 8, "num_stages": 3}
+        return {"BM": 128, "BN": block(columns, widest), "BK": depth, "num_warps": 8, "num_stages": 3}
     return {"BM": 64, "BN": block(columns, 32), "BK": depth, "num_warps": 4, "num_stages": 4}
 
 
@@ -130,7 +133,7 @@ def apply(u: Tensor, operators: Operators) -> Tensor:
 
 
 def scanned(u: Tensor, operators: Operators, transposed: bool = False) -> tuple[Tensor, Tensor]:
-    """The output and the states. Transposed, it takes a gradient of y and gives those of u and the states."""
+    """The output, and the state before each chunk. Transposed: the gradients of u and of the state after."""
     to_state, from_state, taps, carry = operators
     (N, width), d = to_state.shape, len(taps)
     if transposed:
@@ -140,16 +143,21 @@ def scanned(u: Tensor, operators: Operators, transposed: bool = False) -> tuple[
     u, Q = u.contiguous(), width // d
     batch, length, _ = u.shape
     rows, kind, precision = batch * cdiv(length, Q), arithmetic(u.dtype), dot_precision(u.dtype)
-    y, states = torch.empty_like(u), carry.new_empty(batch, cdiv(length, Q), N)
+    chained, matrix = u.element_size() == 2 and N <= MOST_STATES, carry if transposed else carry.T
+    y, states = torch.empty_like(u), (u if chained else carry).new_empty(batch, cdiv(length, Q), N)
     if rows == 0:
-        return y, states
+        return y, states.to(u.dtype)
     with on_device(u, carry):
-        tiling = _tiling(rows, N, kind)
+        tiling = _tiling(rows, N, kind, 256 if chained and rows >= 96 * 128 else 128)
         with declare("s4_states", {kind: 2 * rows * width * N}, (u, to_state), (states,)):
             grid = (cdiv(rows, tiling["BM"]) * cdiv(N, tiling["BN"]),)
             s4_states[grid](u, to_state, states, rows, length, N, d, Q, precision, transposed, **tiling)
-        scan(states, carry, kind != "fp32", transposed)
-        tiling = _tiling(rows, width, kind)
+        if chained:
+            chain(states, matrix, transposed)
+        else:
+            scan_shifted(states, matrix, small_precision(u.dtype), transposed)
+            states = states.to(u.dtype)
+        tiling = _tiling(rows, width, kind, 128)
         flops = {kind: 2 * rows * width * (N + (Q + 1) * d // 2)}
         with declare("s4_outputs", flops, (u, states, from_state, taps), (y,)):
             grid = (cdiv(rows, tiling["BM"]) * cdiv(width, tiling["BN"]),)

@@ -88,6 +88,7 @@ def s4_discretize(
     A_bar: tl.tensor,
     B_bar: tl.tensor,
     C_copy: tl.tensor,
+    factors: tl.tensor,
     PITCH: tl.constexpr,
     N: tl.constexpr,
     D: tl.constexpr,
@@ -132,8 +133,15 @@ def s4_discretize(
                 at = (column - N)[None, :] * N + n[:, None]
                 tl.store(B_bar + n[:, None] * PITCH + (column - N)[None, :], dt * M, mask)
                 tl.store(C_copy + at, tl.load(C + at, mask), mask)
+                if tl.program_id(0) == 0:
+                    tl.store(factors + n, tl.where(n < N // 2, 2 * own - 1, -2 * other), ok)
+                    tl.store(
+                        factors + (1 + r)[None, :] * N + n[:, None], 2 * Rp, ok[:, None] & (r < RANK)[None, :]
+                    )
         if sweep == 0:
             projected = times(_invert(small, RANK), projected)
+    place = factors + (1 + RANK + r)[:, None] * N + column[None, :]
+    tl.store(place, projected, (r < RANK)[:, None] & (column < N)[None, :])
 
 
 def rank_block(rank: int) -> int:
@@ -151,14 +159,19 @@ def discretize(
     A: Tensor,
     inward: Tensor,
     outward: Tensor,
-) -> None:
-    """Writes Ā into `A`, B̄ into `inward` and C into `outward`, where the doubling starts from them."""
+) -> Tensor:
+    """Writes Ā into `A`, B̄ into `inward` and C into `outward`, where the steps start from them.
+
+    Returns Ā = [[a, b], [−b, a]] − UᵀV, with diagonal a and b, as the rows [a, b], U and V.
+    """
     (N, rank), d = P.shape, B.shape[1]
     ranks, programs = rank_block(rank), cdiv(N + d, 16)
+    factors = P.new_empty(1 + 2 * rank, N)
     flops = {"fp32": (4 * rank + 4) * N * (N + d) + programs * 2 * rank * rank * (N + rank)}
-    with declare("s4_discretize", flops, (log_alpha, omega, P, B, C, log_dt), (A, inward, outward)):
+    with declare("s4_discretize", flops, (log_alpha, omega, P, B, C, log_dt), (A, inward, outward, factors)):
         s4_discretize[(programs,)](
-            log_alpha, omega, P, B, C, log_dt, A, inward, outward, inward.stride(0),
+            log_alpha, omega, P, B, C, log_dt, A, inward, outward, factors, inward.stride(0),
             N, d, rank, ternary, BR=ranks, BN=block(N, 256 if ranks <= 2 else 32), BC=16,
             num_warps=8, num_stages=1,
         )  # fmt: skip
+    return factors

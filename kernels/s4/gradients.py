@@ -8,16 +8,16 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels.s4.chunks import chunk_rows
 from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision
 from sweeper.workload import declare
 
-BK = tl.constexpr(32)
-PROGRAMS = 264  # rows are split between programs until there are about this many
+BK = tl.constexpr(64)
+PROGRAMS = 264  # rows are split between programs until there are about this many: two waves on Hopper
 
 
 class OperatorGradients(NamedTuple):
@@ -29,53 +29,29 @@ class OperatorGradients(NamedTuple):
 
 @triton.jit
 def _columns(
-    source: tl.tensor,
-    m: tl.tensor,
-    column: tl.tensor,
-    rows: tl.tensor,
-    length: tl.tensor,
-    KIND: tl.constexpr,
-    N: tl.constexpr,
-    D: tl.constexpr,
-    Q: tl.constexpr,
+    side: tl.tensor, m: tl.tensor, rows: tl.tensor, length: tl.tensor, D: tl.constexpr, Q: tl.constexpr
 ) -> tl.tensor:
-    """Of chunks m: their numbers, the state before them, or the gradient of the state after them."""
-    start, size, j = chunk_rows(m, rows, length, D, Q, False)
-    if KIND != "chunk":
-        left = tl.cdiv(length, Q) - 1 - j  # state gradients are stored from the last chunk to the first
-        place = j if KIND == "before" else left
-        start, size = (m - j + place - 1).to(tl.int64) * N, tl.where((m < rows) & (place > 0), N, 0)
-    return tl.load(source + start[:, None] + column[None, :], column[None, :] < size[:, None], 0.0)
+    """Of chunks m: some of their numbers, or of their states."""
+    source, column, width, _, of_chunks = side
+    start, ok = m.to(tl.int64) * width, (m < rows)[:, None] & (column < width)[None, :]
+    if length is not None:  # in arithmetic, through which the compiler can follow alignment
+        short, chunks = of_chunks.to(tl.int32) * (Q - length % Q), tl.cdiv(length, Q)
+        start -= (m // chunks).to(tl.int64) * short * D
+        ok &= column[None, :] < width - ((m % chunks == chunks - 1).to(tl.int32) * short * D)[:, None]
+    return tl.load(source + start[:, None] + column[None, :], ok, 0.0)
 
 
 @triton.jit
-def _outer_tile(
-    sources: tl.tensor,
-    out: tl.tensor,
-    i: tl.tensor,
-    j: tl.tensor,
-    span: tl.tensor,
-    LEFT: tl.constexpr,
-    RIGHT: tl.constexpr,
-    N: tl.constexpr,
-    D: tl.constexpr,
-    Q: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BT: tl.constexpr,
-) -> None:
-    left, right, narrow = sources
-    begin, end, rows, length = span
-    a, b = i * BT + tl.arange(0, BT), j * BT + tl.arange(0, BT)
-    total = tl.zeros((BT, BT), tl.float32)
-    for first in range(begin, end, BK):
-        m = first + tl.arange(0, BK)
-        x = _columns(left, m, a, rows, length, LEFT, N, D, Q).to(narrow.dtype.element_ty)
-        y = _columns(right, m, b, rows, length, RIGHT, N, D, Q).to(narrow.dtype.element_ty)
-        total = tl.dot(x.T, y, total, input_precision=PRECISION)
-    inside = (a < (Q * D if LEFT == "chunk" else N))[:, None] & (b < (Q * D if RIGHT == "chunk" else N))[
-        None, :
-    ]
-    tl.store(out + a[:, None] * (Q * D + N) + b[None, :], total, inside)
+def _side(
+    tile: tl.tensor, chunks: tl.tensor, states: tl.tensor, N: tl.constexpr, W: tl.constexpr, BT: tl.constexpr
+) -> tuple:
+    """A tile of [chunks, states]: its tensor, its columns there, their count, and their overall place."""
+    of_chunks = tile < tl.cdiv(W, BT)
+    source, width, place = chunks, W, 0
+    if not of_chunks:
+        source, width, place, tile = states, N, W, tile - tl.cdiv(W, BT)
+    column = tile * BT + tl.arange(0, BT)
+    return source, column, width, place + column, of_chunks
 
 
 @triton.jit(do_not_specialize=["rows", "length", "each"])
@@ -96,20 +72,18 @@ def s4_outer(
 ) -> None:
     """A tile of Σ [g; λ] [x; s]ᵀ over `each` chunks. Without atomics, so that results repeat exactly."""
     W: tl.constexpr = Q * D
-    WIDE: tl.constexpr = (W + BT - 1) // BT
     j, i, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    span = part * each, tl.minimum(part * each + each, rows), rows, length
-    upper = sums + part.to(tl.int64) * (W + N) * (W + N)
-    lower, k, l = upper + W * (W + N), i - WIDE, j - WIDE
-    if i < WIDE:
-        if j >= WIDE:
-            _outer_tile((grad, before, u), upper + W, i, l, span, "chunk", "before", N, D, Q, PRECISION, BT)
-        elif j * BT // D <= (i * BT + BT - 1) // D:  # or these inputs come after all these outputs
-            _outer_tile((grad, u, u), upper, i, j, span, "chunk", "chunk", N, D, Q, PRECISION, BT)
-    elif j < WIDE:
-        _outer_tile((after, u, u), lower, k, j, span, "after", "chunk", N, D, Q, PRECISION, BT)
-    else:
-        _outer_tile((after, before, u), lower + W, k, l, span, "after", "before", N, D, Q, PRECISION, BT)
+    left, right = _side(i, grad, after, N, W, BT), _side(j, u, before, N, W, BT)
+    if left[4] & right[4] & (j * BT // D > (i * BT + BT - 1) // D):
+        return  # these inputs come after all these outputs
+    total = tl.zeros((BT, BT), tl.float32)
+    tl.assume(each > 0)
+    for first in range(0, each, BK):
+        m = part * each + first + tl.arange(0, BK)
+        x, y = _columns(left, m, rows, length, D, Q), _columns(right, m, rows, length, D, Q)
+        total = tl.dot(x.T, y, total, input_precision=PRECISION)
+    place = sums + part.to(tl.int64) * (W + N) * (W + N) + left[3][:, None] * (W + N) + right[3][None, :]
+    tl.store(place, total, (left[1] < left[2])[:, None] & (right[1] < right[2])[None, :])
 
 
 @triton.jit(do_not_specialize=["parts"])
@@ -150,18 +124,19 @@ def operator_gradients(grad: Tensor, after: Tensor, u: Tensor, before: Tensor, Q
         raise ValueError(f"the backward kernels take chunks and states of under 46,341 numbers; got {W + N}")
     BT = block(max(W, N), 128 if rows > 1024 and kind in ("bf16", "fp16") else 64)
     tiles = cdiv(W, BT) + cdiv(N, BT)
-    each = cdiv(cdiv(rows, cdiv(PROGRAMS, tiles * tiles)), 128) * 128
-    sums = before.new_empty(cdiv(rows, each), W + N, W + N)
+    working = tiles * tiles - cdiv(W, BT) * (cdiv(W, BT) - 1) // 2
+    each = cdiv(cdiv(rows, max(PROGRAMS // working, 1)), 128) * 128
+    sums = u.new_empty(cdiv(rows, each), W + N, W + N, dtype=torch.float32)
     entries = (W + N) ** 2 - W * (W - d) // 2
     size = 2 * (u.nbytes + before.nbytes) + 4 * len(sums) * entries
     with declare("s4_outer", {kind: 2 * rows * entries}, (grad, after, u, before), (sums,), size):
         s4_outer[tiles, tiles, len(sums)](
-            grad, after, u, before, sums, rows, length, each, N, d, Q, dot_precision(u.dtype), BT,
-            num_warps=8 if BT == 128 else 4, num_stages=3,
+            grad, after, u, before, sums, rows, length if length % Q else None, each,
+            N, d, Q, dot_precision(u.dtype), BT, num_warps=8 if BT == 128 else 4, num_stages=3,
         )  # fmt: skip
     shapes = (N, W), (W, N), (W, d), (N, N)
     sizes = [a * b for a, b in shapes]
-    folded = before.new_empty(sum(sizes))
+    folded = sums.new_empty(sum(sizes))
     with declare(
         "s4_fold", {"fp32": len(sums) * entries}, (sums,), (folded,), 4 * len(sums) * entries + folded.nbytes
     ):

@@ -11,8 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from sweeper.kernels.s4.discretize import column_scales, factor, rank_block, times
-from sweeper.kernels.s4.tiles import add_product, loaded, small_flops, stored, tile_of
-from sweeper.kernels.s4.undouble import BM, BN, tiles
+from sweeper.kernels.s4.tiles import loaded, product, small_flops, stored, tile_count, tile_of, tiles
 from sweeper.kernels.support import block, cdiv
 from sweeper.workload import declare
 
@@ -29,9 +28,9 @@ def s4_step_backward(
     W: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    at = tile_of(tl.program_id(0), N, N, BM, BN)
-    total = add_product(loaded(d_A_bar, N, at), at, d_A_bar, N, 1, A_bar, 1, N, N, PRECISION)
-    stored(joined, N, at, add_product(total, at, d_B_bar, W, 1, B_bar, 1, W, D, PRECISION), False)
+    at = tile_of(tl.program_id(0), N, N)
+    total = loaded(d_A_bar, N, at) + product(at, d_A_bar, N, 1, A_bar, 1, N, N, PRECISION)
+    stored(joined, N, at, total + product(at, d_B_bar, W, 1, B_bar, 1, W, D, PRECISION), False)
 
 
 @triton.jit
@@ -47,14 +46,14 @@ def s4_solve_backward(
     W: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    tile, of_A, dt = tl.program_id(0), tl.cdiv(N, BM) * tl.cdiv(N, BN), tl.exp(tl.load(log_dt))
+    tile, of_A, dt = tl.program_id(0), tile_count(N, N), tl.exp(tl.load(log_dt))
     if tile < of_A:
-        at = tile_of(tile, N, N, BM, BN)
-        total = add_product(loaded(joined, N, at), at, A_bar, 1, N, joined, N, 1, N, PRECISION)
+        at = tile_of(tile, N, N)
+        total = loaded(joined, N, at) + product(at, A_bar, 1, N, joined, N, 1, N, PRECISION)
         stored(d_A, N, at, 0.25 * dt * total, False)
     else:
-        at = tile_of(tile - of_A, N, D, BM, BN)
-        total = add_product(loaded(d_B_bar, W, at), at, A_bar, 1, N, d_B_bar, W, 1, N, PRECISION)
+        at = tile_of(tile - of_A, N, D)
+        total = loaded(d_B_bar, W, at) + product(at, A_bar, 1, N, d_B_bar, W, 1, N, PRECISION)
         stored(d_B, D, at, 0.5 * dt * total, False)
 
 

@@ -1,4 +1,4 @@
-"""Carries states between chunks with a Brent-Kung scan, one launch a level.
+"""Carries states between chunks with a Brent-Kung scan, one launch a level, where chain.py cannot.
 
 Each level uses its own accurately squared power of Ā. Stepping chunk by chunk with one rounded matrix
 would compound its error over the modes that barely decay.
@@ -6,19 +6,20 @@ would compound its error over the modes that barely decay.
 
 from __future__ import annotations
 
+from collections import Counter
+
 import torch
+import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels.s4.operators import BM as SQUARE_BM
-from sweeper.kernels.s4.operators import BN as SQUARE_BN
-from sweeper.kernels.s4.tiles import multiply, product
+from sweeper.kernels.s4.tiles import product, small_flops, stored, tile_of, tiles
 from sweeper.kernels.support import cdiv
 from sweeper.workload import declare
 
 
-@triton.jit(do_not_specialize=["chunks", "first", "stride", "each", "count", "tiles"])
+@triton.jit(do_not_specialize=["chunks", "first", "stride", "each", "count", "carrying"])
 def s4_scan(
     states: tl.tensor,
     power: tl.tensor,
@@ -28,59 +29,66 @@ def s4_scan(
     stride: tl.tensor,
     each: tl.tensor,
     count: tl.tensor,
-    tiles: tl.tensor,
+    carrying: tl.tensor,
     N: tl.constexpr,
     PRECISION: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
-    SQUARE_BM: tl.constexpr,
-    SQUARE_BN: tl.constexpr,
 ) -> None:
-    """states[j] += power · states[j − stride] for j = first + 2·stride·i. Spare programs square the power."""
+    """states[j] += states[j − stride] · power for j = first + 2·stride·i. Spare programs square the power."""
     tile = tl.program_id(0)
-    if tile < tiles:
-        m = tile // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
-        n = tile % tl.cdiv(N, BN) * BN + tl.arange(0, BN)
+    if tile < carrying:
+        m = tile // tl.cdiv(N, BN) * BM + tl.arange(0, BM)[:, None]
+        n = tile % tl.cdiv(N, BN) * BN + tl.arange(0, BN)[None, :]
         row = (m // each).to(tl.int64) * chunks + first + m % each * 2 * stride
-        earlier, columns = states + (row - stride) * N, power + n * (1 if TRANSPOSED else N)
-        carried = product(earlier, m < count, columns, n < N, N if TRANSPOSED else 1, N, PRECISION)
-        at, ok = states + row[:, None] * N + n[None, :], (m < count)[:, None] & (n < N)[None, :]
-        tl.store(at, tl.load(at, ok) + carried, ok)
+        rows = row, n, m < count, n < N
+        stored(
+            states,
+            N,
+            rows,
+            product(rows, states - stride.to(tl.int64) * N, N, 1, power, N, 1, N, PRECISION),
+            True,
+        )
     else:
-        multiply(power, N, power, N, squared, tile - tiles, N, N, SQUARE_BM, SQUARE_BN)
+        at = tile_of(tile - carrying, N, N)
+        stored(squared, N, at, product(at, power, N, 1, power, N, 1, N, "ieee"), False)
 
 
-def scan(states: Tensor, carry: Tensor, tensor_cores: bool, transposed: bool = False) -> None:
-    """Turns each chunk's own effect, in `states` [b, chunks, N], into the state at its end.
-
-    The last chunk's state is never used, so it is left unfinished.
-    """
+def scan_shifted(states: Tensor, matrix: Tensor, precision: str, backward: bool = False) -> None:
+    """What `chain` does, for fp32 states of any size."""
     batch, chunks, N = states.shape
-    needed, powers = chunks - 1, [carry]
+    # In true fp32, a transposed right operand is several times slower.
+    needed, powers = chunks - 1, [matrix.contiguous()]
 
     def level(power: Tensor, stride: int, first: int, square: bool) -> None:
-        each = cdiv(needed - first, 2 * stride)
+        each = cdiv(chunks - first, 2 * stride)
         count = batch * each
         if count <= 0:
             return
         squared = torch.empty_like(power) if square else power
         BM, BN = (64, 64) if count > 512 else (16, 32)
-        tiles = cdiv(count, BM) * cdiv(N, BN)
-        # tf32x3 reaches about fp32's accuracy with three Tensor Core products.
-        flops = {"fp32": square * 2 * N**3 + count * N, "tf32": 0}
-        flops["tf32" if tensor_cores else "fp32"] += (6 if tensor_cores else 2) * count * N * N
+        carrying = cdiv(count, BM) * cdiv(N, BN)
+        flops = Counter(small_flops(2 * count * N * N, precision)) + Counter(
+            fp32=square * 2 * N**3 + count * N
+        )
         size = 4 * N * (3 * count + N + square * N)
         with declare("s4_scan", flops, (states, power), (states, squared) if square else (states,), size):
-            s4_scan[(tiles + square * cdiv(N, SQUARE_BM) * cdiv(N, SQUARE_BN),)](
-                states, power, squared, chunks, first, stride, each, count, tiles,
-                N, "tf32x3" if tensor_cores else "ieee", transposed, BM, BN, SQUARE_BM, SQUARE_BN,
+            s4_scan[(carrying + square * tiles(N, N),)](
+                states, power, squared, chunks, needed - first if backward else first,
+                -stride if backward else stride, each, count, carrying, N, precision, BM, BN,
             )  # fmt: skip
         if square:
             powers.append(squared)
 
     strides = [1 << k for k in range(max(needed, 1).bit_length() - 1)]
     for stride in strides:
-        level(powers[-1], stride, 2 * stride - 1, square=stride != strides[-1])
+        level(powers[-1], stride, 2 * stride, square=stride != strides[-1])
     for stride, power in reversed(list(zip(strides, powers, strict=False))):
-        level(power, stride, 3 * stride - 1, square=False)
+        level(power, stride, 3 * stride, square=False)
+
+
+def scan(states: Tensor, carry: Tensor, tensor_cores: bool, transposed: bool = False) -> None:
+    """Turns each chunk's own effect, in `states` [b, chunks, N], into the state at its end."""
+    shifted = F.pad(states, (0, 0, 1, 0))
+    scan_shifted(shifted, carry if transposed else carry.T, "tf32x3" if tensor_cores else "ieee")
+    states.copy_(shifted[:, 1:])

@@ -1,57 +1,35 @@
-"""One tile of a small fp32 product, for the kernels that build and apply powers of Ā."""
+"""One tile of a small fp32 product, for the kernels that work on powers of Ā."""
 
+import torch
 import triton
 import triton.language as tl
 
+from sweeper.kernels.support import arithmetic, cdiv
 
-@triton.jit
-def product(
-    left: tl.tensor,
-    left_ok: tl.tensor,
-    right: tl.tensor,
-    right_ok: tl.tensor,
-    right_step: tl.constexpr,
-    N: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> tl.tensor:
-    """`left` points at rows of N adjacent numbers; `right` at columns of N numbers, `right_step` apart."""
-    STEP: tl.constexpr = 64 if N > 32 else 32
-    total = tl.zeros((left.shape[0], right.shape[0]), tl.float32)
-    for start in range(0, N, STEP):
-        k = start + tl.arange(0, STEP)
-        a = tl.load(left[:, None] + k[None, :], left_ok[:, None] & (k < N)[None, :], 0.0)
-        b = tl.load(right[None, :] + k[:, None] * right_step, right_ok[None, :] & (k < N)[:, None], 0.0)
-        total = tl.dot(a, b, total, input_precision=PRECISION)
-    return total
+# Small tiles: these products are a few µs each, and only many programs fill the card.
+BM, BN = tl.constexpr(16), tl.constexpr(32)
+
+
+def tiles(rows: int, columns: int) -> int:
+    return cdiv(rows, BM.value) * cdiv(columns, BN.value)
+
+
+def small_precision(dtype: torch.dtype) -> str:
+    """tf32x3 reaches about fp32's accuracy with three Tensor Core products."""
+    return "ieee" if arithmetic(dtype) == "fp32" else "tf32x3"
+
+
+def small_flops(count: int, precision: str) -> dict[str, int]:
+    return {"tf32": 3 * count} if precision == "tf32x3" else {"fp32": count}
 
 
 @triton.jit
-def multiply(
-    left: tl.tensor,
-    rows: tl.tensor,
-    right: tl.tensor,
-    columns: tl.tensor,
-    out: tl.tensor,
-    tile: tl.tensor,
-    PITCH: tl.constexpr,
-    N: tl.constexpr,
-    BM: tl.constexpr,
-    BN: tl.constexpr,
-) -> None:
-    """Stores a tile of left [rows, N] times right [N, columns], in true fp32.
-
-    Rows of `right` and `out` are PITCH apart. A transposed `right` would be several times slower here.
-    """
-    m = tile // tl.cdiv(columns, BN) * BM + tl.arange(0, BM)
-    n = tile % tl.cdiv(columns, BN) * BN + tl.arange(0, BN)
-    total = product(left + m * N, m < rows, right + n, n < columns, PITCH, N, "ieee")
-    tl.store(out + m[:, None] * PITCH + n[None, :], total, (m < rows)[:, None] & (n < columns)[None, :])
+def tile_count(rows: tl.tensor, columns: tl.tensor) -> tl.tensor:
+    return tl.cdiv(rows, BM) * tl.cdiv(columns, BN)
 
 
 @triton.jit
-def tile_of(
-    tile: tl.tensor, rows: tl.tensor, columns: tl.tensor, BM: tl.constexpr, BN: tl.constexpr
-) -> tuple:
+def tile_of(tile: tl.tensor, rows: tl.tensor, columns: tl.tensor) -> tuple:
     """A tile's rows and columns, and which of each exist."""
     m = tile // tl.cdiv(columns, BN) * BM + tl.arange(0, BM)[:, None]
     n = tile % tl.cdiv(columns, BN) * BN + tl.arange(0, BN)[None, :]
@@ -71,8 +49,7 @@ def stored(target: tl.tensor, PITCH: tl.constexpr, at: tl.tensor, values: tl.ten
 
 
 @triton.jit
-def add_product(
-    total: tl.tensor,
+def product(
     at: tl.tensor,
     left: tl.tensor,
     LEFT_ROW: tl.constexpr,
@@ -83,15 +60,11 @@ def add_product(
     depth: tl.tensor,
     PRECISION: tl.constexpr,
 ) -> tl.tensor:
-    """Adds a tile of left times right. Each comes with its two strides, so either may be transposed."""
+    """A tile of left times right. Each comes with its two strides, so either may be transposed."""
+    total = tl.zeros((at[0].shape[0], at[1].shape[1]), tl.float32)
     for start in range(0, depth, 64):
         k = start + tl.arange(0, 64)
         a = tl.load(left + at[0] * LEFT_ROW + k[None, :] * LEFT_STEP, at[2] & (k < depth)[None, :], 0.0)
         b = tl.load(right + k[:, None] * RIGHT_STEP + at[1] * RIGHT_COLUMN, at[3] & (k < depth)[:, None], 0.0)
         total = tl.dot(a, b, total, input_precision=PRECISION)
     return total
-
-
-def small_flops(count: int, precision: str) -> dict[str, int]:
-    """tf32x3 reaches about fp32's accuracy with three Tensor Core products."""
-    return {"tf32": 3 * count} if precision == "tf32x3" else {"fp32": count}

@@ -1,4 +1,4 @@
-"""From the operators' gradients back through the doubling of operators.py, to those of Ā, B̄ and C."""
+"""From the operators' gradients to those of Ā, B̄ and C, as if the operators were built by doubling."""
 
 from __future__ import annotations
 
@@ -9,11 +9,8 @@ from torch import Tensor
 
 from sweeper.kernels.s4.gradients import OperatorGradients
 from sweeper.kernels.s4.operators import Doubling
-from sweeper.kernels.s4.tiles import add_product, small_flops, stored, tile_of
-from sweeper.kernels.support import cdiv
+from sweeper.kernels.s4.tiles import product, small_flops, stored, tile_count, tile_of, tiles
 from sweeper.workload import declare
-
-BM, BN = tl.constexpr(16), tl.constexpr(32)
 
 
 @triton.jit
@@ -32,18 +29,18 @@ def s4_operators_backward(
     PRECISION: tl.constexpr,
 ) -> None:
     """Of from_state = outward Ā and taps = outward B̄. The longest sums start first."""
-    tile, zero = tl.program_id(0), tl.zeros((BM, BN), tl.float32)
-    of_A, of_B = tl.cdiv(N, BM) * tl.cdiv(N, BN), tl.cdiv(N, BM) * tl.cdiv(D, BN)
+    tile = tl.program_id(0)
+    of_A, of_B = tile_count(N, N), tile_count(N, D)
     if tile < of_A:
-        at = tile_of(tile, N, N, BM, BN)
-        stored(d_A, N, at, add_product(zero, at, outward, 1, N, d_from_state, N, 1, W, PRECISION), False)
+        at = tile_of(tile, N, N)
+        stored(d_A, N, at, product(at, outward, 1, N, d_from_state, N, 1, W, PRECISION), False)
     elif tile < of_A + of_B:
-        at = tile_of(tile - of_A, N, D, BM, BN)
-        stored(d_inward, W, at, add_product(zero, at, outward, 1, N, d_taps, D, 1, W, PRECISION), True)
+        at = tile_of(tile - of_A, N, D)
+        stored(d_inward, W, at, product(at, outward, 1, N, d_taps, D, 1, W, PRECISION), True)
     else:
-        at = tile_of(tile - of_A - of_B, W, N, BM, BN)
-        total = add_product(zero, at, d_from_state, N, 1, A, 1, N, N, PRECISION)
-        stored(d_outward, N, at, add_product(total, at, d_taps, D, 1, inward, 1, W, D, PRECISION), False)
+        at = tile_of(tile - of_A - of_B, W, N)
+        total = product(at, d_from_state, N, 1, A, 1, N, N, PRECISION)
+        stored(d_outward, N, at, total + product(at, d_taps, D, 1, inward, 1, W, D, PRECISION), False)
 
 
 @triton.jit(do_not_specialize=["add"])
@@ -61,28 +58,24 @@ def s4_double_backward(
     W: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """Of one `s4_double`: the second `count` columns and rows pass their gradients to the first."""
-    tile, zero = tl.program_id(0), tl.zeros((BM, BN), tl.float32)
-    of_power, of_inward = tl.cdiv(N, BM) * tl.cdiv(N, BN), tl.cdiv(N, BM) * tl.cdiv(count, BN)
+    """Of one level: the second `count` columns and rows pass their gradients to the first."""
+    tile = tl.program_id(0)
+    of_power, of_inward = tile_count(N, N), tile_count(N, count)
     later_in, later_out = d_inward + count, d_outward + count * N
     if tile < of_power:
-        at = tile_of(tile, N, N, BM, BN)
-        total = add_product(zero, at, d_squared, N, 1, power, 1, N, N, PRECISION)
-        total = add_product(total, at, power, 1, N, d_squared, N, 1, N, PRECISION)
-        total = add_product(total, at, later_in, W, 1, inward, 1, W, count, PRECISION)
+        at = tile_of(tile, N, N)
+        total = product(at, d_squared, N, 1, power, 1, N, N, PRECISION)
+        total += product(at, power, 1, N, d_squared, N, 1, N, PRECISION)
+        total += product(at, later_in, W, 1, inward, 1, W, count, PRECISION)
         stored(
-            d_power, N, at, add_product(total, at, outward, 1, N, later_out, N, 1, count, PRECISION), add != 0
+            d_power, N, at, total + product(at, outward, 1, N, later_out, N, 1, count, PRECISION), add != 0
         )
     elif tile < of_power + of_inward:
-        at = tile_of(tile - of_power, N, count, BM, BN)
-        stored(d_inward, W, at, add_product(zero, at, power, 1, N, later_in, W, 1, N, PRECISION), True)
+        at = tile_of(tile - of_power, N, count)
+        stored(d_inward, W, at, product(at, power, 1, N, later_in, W, 1, N, PRECISION), True)
     else:
-        at = tile_of(tile - of_power - of_inward, count, N, BM, BN)
-        stored(d_outward, N, at, add_product(zero, at, later_out, N, 1, power, 1, N, N, PRECISION), True)
-
-
-def tiles(rows: int, columns: int) -> int:
-    return cdiv(rows, BM.value) * cdiv(columns, BN.value)
+        at = tile_of(tile - of_power - of_inward, count, N)
+        stored(d_outward, N, at, product(at, later_out, N, 1, power, 1, N, N, PRECISION), True)
 
 
 def undouble(made: Doubling, given: OperatorGradients, precision: str) -> tuple[Tensor, Tensor]:

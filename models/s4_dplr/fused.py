@@ -27,7 +27,7 @@ def _(u: Tensor, parameters: list[Tensor], ternary: bool) -> tuple[Tensor, ...]:
 
     (N, d), wide = parameters[3].shape, parameters[3].new_empty
     Q = chunk_length(int(d))
-    states = wide(u.shape[0], (u.shape[1] + Q - 1) // Q, N)
+    states = u.new_empty(u.shape[0], (u.shape[1] + Q - 1) // Q, N)
     operators = (u.new_empty(shape) for shape in ((N, Q * d), (Q * d, N), (d, 2 * Q * d)))
     return (
         u.new_empty(u.shape),

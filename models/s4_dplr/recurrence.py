@@ -12,6 +12,7 @@ from sweeper.models.precision import exact
 from sweeper.models.s4_dplr.system import System, discretize, rotation_blocks
 
 CHUNK = 16
+FEW_ROWS = 1024  # up to here, a product costs little more than its launch
 
 
 def recurrent(u: Tensor, system: System, operators: tuple[Tensor, Tensor]) -> Tensor:
@@ -23,17 +24,28 @@ def recurrent(u: Tensor, system: System, operators: tuple[Tensor, Tensor]) -> Te
     return (exact(torch.stack(states, 1), system.C.T) + system.D * x).to(u.dtype)
 
 
-def scan(drives: Tensor, A: Tensor) -> Tensor:
+def scan(drives: Tensor, A: Tensor, few_rows: int = 0) -> Tensor:
     """Every h_t = A h_{t−1} + drives_t in log depth: the odd steps form the same recurrence with A²."""
     length = drives.shape[1]
     if length == 1:
         return drives
+    if len(drives) * length <= few_rows:
+        return _scan_by_doubling(drives, A.T)
     even, odd = (F.pad(drives, (0, 0, 0, 1)) if length % 2 else drives).unflatten(1, (-1, 2)).unbind(2)
     odd = odd + exact(even, A.T)
     if length > 2:
-        odd = scan(odd, exact(A, A))
+        odd = scan(odd, exact(A, A), few_rows)
         even = even + exact(_delayed(odd), A.T)
     return torch.stack([even, odd], 2).flatten(1, 2)[:, :length]
+
+
+def _scan_by_doubling(states: Tensor, power: Tensor) -> Tensor:
+    """More arithmetic in a third of the launches: one product moves all states and squares the power."""
+    for level in range((states.shape[1] - 1).bit_length()):
+        rows = states.flatten(0, 1)
+        power, moved = exact(torch.cat([power, rows]), power).split([len(power), len(rows)])
+        states = states + F.pad(moved.view(states.shape), (0, 0, 1 << level, -(1 << level)))
+    return states
 
 
 def _delayed(states: Tensor) -> Tensor:
@@ -62,16 +74,19 @@ class ChunkOperators(NamedTuple):
 
 def chunk_operators(system: System, dtype: torch.dtype) -> ChunkOperators:
     A, B = discretize(system)
-    d = B.shape[1]
-    inward, outward, power = B, system.C, A
-    while len(outward) < CHUNK * d:
-        inward = torch.cat([exact(power, inward), inward], 1)  # Ā^(Q−1−q) B̄
-        outward = torch.cat([outward, exact(outward, power)])  # C Ā^q
-        power = exact(power, power)
-    taps = exact(outward, B).T + F.pad(torch.diag(system.D), (0, (CHUNK - 1) * d))  # [in, lag · out]
+    N, d = B.shape
+    # One batched product a level doubles the rows of (Ā^q B̄)ᵀ and of C Ā^q, and squares the power.
+    power, rows = torch.stack([A.T, A]), torch.stack([B.T, system.C])
+    while rows.shape[1] < CHUNK * d:
+        power, later = exact(torch.cat([power, rows], 1), power).split([N, rows.shape[1]], 1)
+        rows = torch.cat([rows, later], 1)
+    inward, outward = rows.unbind()
+    from_state, taps = exact(outward, torch.cat([A, B], 1)).split([N, d], 1)
+    taps = taps.T + F.pad(torch.diag(system.D), (0, (CHUNK - 1) * d))  # [in, lag · out]
+    to_state = inward.to(dtype).view(CHUNK, d, N).flip(0).flatten(0, 1).T
     # Step p's rows are the taps, moved right by p steps.
     within = F.pad(taps.to(dtype), ((CHUNK - 1) * d, 0)).unfold(1, CHUNK * d, d).flip(1).permute(2, 1, 0)
-    return ChunkOperators(within.flatten(1), inward.to(dtype), exact(outward, A).to(dtype), power)
+    return ChunkOperators(within.flatten(1), to_state, from_state.to(dtype), power[1])
 
 
 def chunked(u: Tensor, operators: ChunkOperators) -> Tensor:
@@ -80,7 +95,7 @@ def chunked(u: Tensor, operators: ChunkOperators) -> Tensor:
     padded = F.pad(u, (0, 0, 0, -length % CHUNK)) if length % CHUNK else u
     chunks = padded.reshape(-1, CHUNK * d)
     drives = F.linear(chunks, operators.to_state).to(operators.carry.dtype)
-    states = scan(drives.unflatten(0, (batch, -1)), operators.carry)
+    states = scan(drives.unflatten(0, (batch, -1)), operators.carry, FEW_ROWS)
     before = _delayed(states.to(u.dtype)).flatten(0, 1)
     y = F.linear(chunks, operators.within).addmm_(before, operators.from_state.T)
     return y.view(batch, -1, d)[:, :length]

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import DEVICE, KERNEL_DTYPES, TOLERANCE, error, use_dtype
 
 from sweeper.models.s4_dplr import S4DPLR
@@ -32,16 +33,38 @@ def test_golden(golden, name):
     assert error(layer.to(DEVICE)(data["x"].float().to(DEVICE), "triton"), data["y"]) < 1e-5
 
 
-@pytest.mark.parametrize("chunks", range(2, 20))
-def test_the_scan_for_every_count_of_chunks(chunks):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_scan_gives_the_state_after_each_chunk(transposed):
     from sweeper.kernels.s4.scan import scan
 
-    carry, states = torch.randn(6, 6, device=DEVICE) / 3, torch.randn(2, chunks, 6, device=DEVICE)
+    carry, states = torch.randn(6, 6, device=DEVICE) / 3, torch.randn(2, 11, 6, device=DEVICE)
     expected = states.double()
-    for j in range(1, chunks):
-        expected[:, j] += expected[:, j - 1] @ carry.double().T
-    scan(states, carry, tensor_cores=False)
-    assert error(states[:, :-1], expected[:, :-1]) < 1e-5
+    for j in range(1, 11):
+        expected[:, j] += expected[:, j - 1] @ (carry if transposed else carry.T).double()
+    scan(states, carry, tensor_cores=False, transposed=transposed)
+    assert error(states, expected) < 1e-5
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("how", ["scan", "chain"])
+def test_carrying_states_over_every_count_of_chunks(how, backward):
+    from sweeper.kernels.s4.chain import chain
+    from sweeper.kernels.s4.scan import scan_shifted
+
+    for chunks in [*range(1, 20), 26, 150]:
+        matrix = torch.linalg.qr(torch.randn(6, 6)).Q.to(DEVICE)  # so that nothing decays
+        states = F.pad(torch.randn(2, chunks - 1, 6, device=DEVICE), (0, 0, 1, 0))
+        states[1] *= 1e-20  # far outside fp16's range
+        expected = states.double()
+        for j in range(1, chunks):
+            expected[:, j] += expected[:, j - 1] @ matrix.double()
+        states, expected = (t.flip(1) if backward else t for t in (states, expected))
+        if how == "chain":
+            chain(states, matrix, backward)
+        else:
+            scan_shifted(states, matrix, "ieee", backward)
+        slack = (1e-5 if how == "scan" else 3e-4 * chunks) * expected.abs().amax((1, 2), keepdim=True)
+        assert ((states - expected).abs() <= slack).all(), chunks
 
 
 @pytest.mark.parametrize("dtype", KERNEL_DTYPES)
@@ -71,7 +94,9 @@ def test_cached_operators_give_the_same_result():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @torch.no_grad()
-def test_past_two_to_the_31_elements():
-    layer, u = S4DPLR(64).cuda(), torch.randn(8200, 4099, 64, device="cuda", dtype=torch.bfloat16)
-    assert error(layer(u, "triton")[-2:], layer.reference(u[-2:])) < 1e-2
+def test_modes_that_barely_decay_over_a_long_sequence(dtype):
+    layer, u = S4DPLR(64).cuda(), torch.randn(1, 65_536, 64, device="cuda").to(use_dtype(dtype))
+    layer.log_alpha.fill_(-9)
+    assert error(layer(u, "triton"), layer.reference(u)) < TOLERANCE[dtype]
