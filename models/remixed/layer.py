@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sweeper.models.precision import exact
-from sweeper.models.remixed import mixing
+from sweeper.models.remixed import mixing, operators
 from sweeper.models.support import at_least_fp32, require_whole
 
 METHODS = ("materialized", "all_templates", "triton")
@@ -71,11 +71,9 @@ class RemixedLinear(nn.Module):
         if x.dim() != 3:
             raise ValueError(f"expected x of shape [batch, tokens, features], got {list(x.shape)}")
         with torch.autocast(x.device.type, enabled=False):
-            wide, norm = at_least_fp32(x.dtype), self.ln_basis
-            h = self.basis(x).to(wide)
-            h = F.layer_norm(h, h.shape[-1:], norm.weight.to(wide), norm.bias.to(wide), norm.eps).to(x.dtype)
-            # A chunk's first token routes it, which keeps the layer causal.
-            alpha = exact(x[:, :: self.chunk_size].to(wide), self.template_route.to(wide)).softmax(-1)
+            wide = at_least_fp32(x.dtype)
+            h, routers = self._basis_and_routers(x, method == "triton")
+            alpha = exact(routers, self.template_route.to(wide)).softmax(-1)
             coefficients = gate_basis = None
             if context is not None:
                 coefficients = self.output_gate_coeffs(context.to(x.dtype))
@@ -87,6 +85,20 @@ class RemixedLinear(nn.Module):
             return mixing.gated(
                 product(h, alpha, templates, self.chunk_size), coefficients, gate_basis, self.bias
             )
+
+    def _basis_and_routers(self, x: Tensor, fused: bool) -> tuple[Tensor, Tensor]:
+        """A chunk's first token routes it, which keeps the layer causal."""
+        wide, norm = at_least_fp32(x.dtype), self.ln_basis
+        gain, offset = norm.weight.to(wide), norm.bias.to(wide)
+        if fused and x.requires_grad and torch.is_grad_enabled():
+            h, routers = operators.ProjectionAndRouters.apply(
+                x, self.basis.weight.to(x.dtype), self.chunk_size
+            )
+        else:
+            h, routers = self.basis(x), x[:, :: self.chunk_size].to(wide)
+        if fused:
+            return operators.layer_norm(h, gain, offset, norm.eps), routers
+        return F.layer_norm(h.to(wide), h.shape[-1:], gain, offset, norm.eps).to(x.dtype), routers
 
     def reference(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         """The definition in float64, sharing no code with the methods."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from sweeper.models.support import recomputed_gradients
+from sweeper.models.remixed.operators import fused
+
+__all__ = ["all_templates", "fused", "gated", "materialized"]
 
 
 def materialized(h: Tensor, alpha: Tensor, templates: Tensor, chunk: int) -> Tensor:
@@ -28,39 +28,3 @@ def gated(y: Tensor, coefficients: Tensor | None, gate_basis: Tensor | None, bia
     if coefficients is None or gate_basis is None:
         return y + bias.to(y.dtype)
     return torch.addcmul(bias.to(y.dtype), y, 1 + torch.tanh(coefficients @ gate_basis))
-
-
-@torch.library.custom_op("sweeper::remix", mutates_args=())
-def fused(
-    h: Tensor,
-    alpha: Tensor,
-    templates: Tensor,
-    coefficients: Tensor | None,
-    gate_basis: Tensor | None,
-    bias: Tensor,
-    chunk: int,
-) -> Tensor:
-    """The product, gate and bias in one Triton kernel. Backward uses `materialized`'s products."""
-    from sweeper.kernels.remixed import remixed_product  # Triton is optional
-
-    return remixed_product(h, alpha, templates, coefficients, gate_basis, bias, chunk)
-
-
-@fused.register_fake
-def _(h: Tensor, alpha: Tensor, templates: Tensor, *rest: Any) -> Tensor:
-    return h.new_empty(*h.shape[:2], templates.shape[1])
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:-1])
-    ctx.chunk = inputs[-1]
-
-
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    def plain(h: Tensor, alpha: Tensor, templates: Tensor, *gate_and_bias: Tensor) -> Tensor:
-        return gated(materialized(h, alpha, templates, ctx.chunk), *gate_and_bias)
-
-    return *recomputed_gradients(plain, ctx.saved_tensors, ctx.needs_input_grad, grad), None
-
-
-fused.register_autograd(_backward, setup_context=_save)

@@ -70,6 +70,23 @@ def test_gradients(method):
         assert error(got, wanted) < 3e-4
 
 
+@pytest.mark.triton
+@pytest.mark.parametrize("dtype", KERNEL_DTYPES)
+def test_the_triton_layers_gradients_in_every_dtype(dtype):
+    length = 1030 if DEVICE == "cuda" else 70
+    layer, grad = random_layer(24, 40, 16, 8), torch.randn(2, length, 40, device=DEVICE)
+    x, context = (
+        torch.randn(length, 2, n, device=DEVICE).to(use_dtype(dtype)).transpose(0, 1).requires_grad_()
+        for n in (24, 8)
+    )
+    leaves = {"x": x, "context": context, **dict(layer.named_parameters())}
+    outputs = layer(x, context, "triton"), layer.reference(x, context)
+    grad += outputs[1].detach()  # or the one gradient of the gate's scale could land near 0
+    got, wanted = (torch.autograd.grad(y, list(leaves.values()), grad.to(y)) for y in outputs)
+    for name, ours, theirs in zip(leaves, got, wanted, strict=True):
+        assert error(ours, theirs) < 3 * TOLERANCE[dtype], name
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_triton_never_holds_the_mixed_weights():
