@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import cache, partial
@@ -12,9 +13,9 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sweeper.kernels.sampling.pick import sample_pick
-from sweeper.kernels.sampling.scores import sample_tiles, sample_tiles_specialized
-from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision, on_device
+from sweeper.kernels.sampling.pick import sample_best, sample_pick
+from sweeper.kernels.sampling.scores import sample_tiles, sample_tiles_specialized, sample_winners
+from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision, multiprocessors, on_device
 from sweeper.kernels.tuning import Unsupported, fastest
 from sweeper.workload import declare
 
@@ -32,6 +33,7 @@ class Tiling(NamedTuple):
 
 TUNED = Tiling()
 GROUP = 32
+FEW_ROWS = 16
 _LEAVES_DEAD_BARRIERS = tuple(map(int, triton.__version__.split(".")[:2])) < (3, 9)
 HALF_OF_SHARED = 104 * 1024  # what a program may take, for two to fit a Hopper multiprocessor
 
@@ -39,10 +41,7 @@ HALF_OF_SHARED = 104 * 1024  # what a program may take, for two to fit a Hopper 
 @cache
 def _card(device: torch.device) -> tuple[int, bool]:
     """Its multiprocessors, and whether it has TMA and Hopper's shared memory."""
-    if device.type != "cuda":
-        return 3, True
-    card = torch.cuda.get_device_properties(device)
-    return card.multi_processor_count, card.major >= 9
+    return multiprocessors(device), device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 9
 
 
 def _uses_tma(weight: Tensor, hidden: Tensor) -> bool:
@@ -80,16 +79,16 @@ def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
 def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
     """The fastest tiling for these shapes that agrees with `fixed`. Tuned on first use."""
 
-    def run(tiling: Tiling) -> Tensor:
+    def run(tiling: Tiling, samples: int = 1) -> Tensor:
         # Its own key, so that tuning does not advance the caller's random stream.
         key, temperature = weight.new_zeros(1, dtype=torch.int64), weight.new_ones(1, dtype=torch.float32)
-        return _launch(weight, hidden, temperature, key, 1, False, tiling)[2]
+        return _launch(weight, hidden, temperature, key, samples, False, tiling)[2]
 
     def agrees(tiling: Tiling) -> bool:
         """Triton's specialising pass has miscompiled kernels, so it must match the plain one."""
         if not tiling.warp_specialize:
             return True
-        ours, plain = (run(each).logsumexp(1) for each in (tiling, candidates(weight, hidden, TUNED)[0]))
+        ours, plain = (run(each, 2).logsumexp(1) for each in (tiling, candidates(weight, hidden, TUNED)[0]))
         return torch.allclose(ours, plain, 1e-5, 1e-4, equal_nan=True)
 
     problem = (
@@ -164,20 +163,31 @@ def _launch(
     # Where two programs fit, one loads while the other scores.
     each = 2 if stages * (BV + BH) * BD * weight.element_size() <= HALF_OF_SHARED and warps <= 4 else 1
     grid = (min(each * _card(weight.device)[0], cdiv(V, BV) * cdiv(rows, BH)),)
+    kind, options = arithmetic(weight.dtype), {"num_warps": warps, "num_stages": stages}
+    if key is not None and samples == 1 and rows <= FEW_ROWS and not specialize:
+        scores, winners = scores.new_empty(rows, *grid), tokens.new_empty(rows, *grid, dtype=torch.int32)
+        flops = Counter(fp32=8 * rows * V) + Counter({kind: 2 * rows * V * D})
+        with declare("sample_winners", flops, (weight, hidden, temperature, key), (scores, winners, logits)):
+            sample_winners[grid](
+                *operands, temperature, key, scores, winners, logits, rows,
+                V, D, dot_precision(weight.dtype), BV, BH, BD, tma, **options,
+            )  # fmt: skip
+        with declare("sample_best", {"fp32": scores.numel()}, (scores, winners), (tokens,)):
+            sample_best[(rows,)](scores, winners, tokens, *grid, V, block(*grid, 1 << 30))
+        return tokens, logits, scores
     launch: Any = partial(sample_tiles[grid], TMA=tma)
     if specialize:
         dead_barriers = stages if _LEAVES_DEAD_BARRIERS and not triton.knobs.runtime.interpret else 0
         launch = partial(_with_scratch, sample_tiles_specialized[grid], STAGES=dead_barriers, depth=D)
-    flops = {"fp32": rows * V * (1 if greedy else 5)}
-    flops[arithmetic(weight.dtype)] = flops.get(arithmetic(weight.dtype), 0) + 2 * rows * V * D
+    flops = Counter(fp32=rows * V * (1 if greedy else 5)) + Counter({kind: 2 * rows * V * D})
     with declare("sample_tiles", flops, (weight, hidden, temperature), (scores, logits)):
         launch(
             *operands, None if greedy else temperature, scores, logits, rows,
-            V, D, group, dot_precision(weight.dtype), BV, BH, BD, num_warps=warps, num_stages=stages,
+            V, D, group, dot_precision(weight.dtype), BV, BH, BD, **options,
         )  # fmt: skip
     again = 0 if return_logits else tokens.numel() * group * D
     size = scores.nbytes + tokens.nbytes + min(again * weight.element_size(), weight.nbytes)
-    flops = {"fp32": 4 * samples * scores.numel() + 2 * again}
+    flops = Counter(fp32=4 * samples * scores.numel() + 2 * again)
     with declare("sample_pick", flops, (scores, key), (tokens,), size):
         sample_pick[(tokens.numel(),)](
             weight, hidden, temperature, key, scores, logits, tokens, samples,

@@ -55,6 +55,21 @@ def sample_pick(
 
 
 @triton.jit
+def sample_best(
+    scores: tl.tensor,
+    winners: tl.tensor,
+    tokens: tl.tensor,
+    count: tl.tensor,
+    V: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The best of a row's `count` winners, where the first stage has drawn already."""
+    at, ok = tl.program_id(0) * count + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < count
+    found = tl.load(scores + at, ok, -float("inf")), tl.load(winners + at, ok, V)
+    tl.store(tokens + tl.program_id(0), _first_largest(found[0], found[1], V - 1))
+
+
+@triton.jit
 def _first_largest(values: tl.tensor, indices: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
     """Never past LAST, even among NaNs."""
     return tl.min(tl.where(values == tl.max(values), tl.minimum(indices, LAST), LAST))

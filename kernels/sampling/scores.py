@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from sweeper.kernels.sampling.noise import gumbels
 from sweeper.kernels.scopes import enter_scope, exit_scope
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -40,6 +41,77 @@ def _release_dead_barriers(STAGES: tl.constexpr) -> tl.tensor:
     return zero
 
 
+@triton.jit
+def _logits(
+    weight: tl.tensor,
+    hidden: tl.tensor,
+    tile: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    V: tl.constexpr,
+    D: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BV: tl.constexpr,
+    BH: tl.constexpr,
+    BD: tl.constexpr,
+    TMA: tl.constexpr,
+) -> tl.tensor:
+    token, row = tile * BV + tl.arange(0, BV), first_row + tl.arange(0, BH)
+    total = tl.zeros((BH, BV), tl.float32)
+    for start in range(0, D, BD):
+        if TMA:
+            h, w = hidden.load([first_row, start]), weight.load([tile * BV, start])
+        else:
+            k = (start + tl.arange(0, BD))[None, :]
+            h = tl.load(hidden + row.to(tl.int64)[:, None] * D + k, (row < rows)[:, None] & (k < D), 0.0)
+            w = tl.load(weight + token.to(tl.int64)[:, None] * D + k, (token < V)[:, None] & (k < D), 0.0)
+        total = tl.dot(h, w.T, total, input_precision=PRECISION)
+    return total
+
+
+@triton.jit(do_not_specialize=["rows"])
+def sample_winners(
+    weight: tl.tensor,
+    hidden: tl.tensor,
+    temperature: tl.tensor,
+    key: tl.tensor,
+    scores: tl.tensor,
+    winners: tl.tensor,
+    logits: tl.tensor,
+    rows: tl.tensor,
+    V: tl.constexpr,
+    D: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BV: tl.constexpr,
+    BH: tl.constexpr,
+    BD: tl.constexpr,
+    TMA: tl.constexpr,
+) -> None:
+    """One draw for each of at most BH rows. So little noise hides behind the loads, and nothing is redone."""
+    row, scale = tl.arange(0, BH)[:, None], 1 / tl.load(temperature).to(tl.float32)
+    best, choice = tl.full((BH, BV), -float("inf"), tl.float32), tl.zeros((BH, BV), tl.int32)
+    for tile in range(tl.program_id(0), tl.cdiv(V, BV), tl.num_programs(0)):
+        token = tile * BV + tl.arange(0, BV)[None, :]
+        enter_scope("sampling")
+        quartets = tl.arange(0, BH // 4)[:, None]
+        a, b, c, d = gumbels(
+            tl.load(key), tl.broadcast_to(token, (BH // 4, BV)), quartets, tl.cast(0, tl.int32), 2
+        )
+        noise = tl.join(tl.join(a, b), tl.join(c, d)).permute(0, 2, 3, 1).reshape(BH, BV)
+        exit_scope("sampling")
+        enter_scope("product")
+        total = _logits(weight, hidden, tile, 0, rows, V, D, PRECISION, BV, BH, BD, TMA)
+        exit_scope("product")
+        if logits is not None:
+            tl.store(logits + row.to(tl.int64) * V + token, total, (row < rows) & (token < V))
+        score = tl.where(token < V, total * scale + noise, -float("inf"))
+        choice, best = tl.where(score > best, token, choice), tl.maximum(best, score)
+    top = tl.max(best, 1, keep_dims=True)
+    at = row * tl.num_programs(0) + tl.program_id(0)
+    tl.store(scores + at, top, row < rows)
+    tl.store(winners + at, tl.min(tl.where(best == top, choice, V - 1), 1, keep_dims=True), row < rows)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def sample_tiles(
     weight: tl.tensor,
@@ -66,15 +138,7 @@ def sample_tiles(
         tile, first_row = work // row_tiles, work % row_tiles * BH
         token, row = tile * BV + tl.arange(0, BV), first_row + tl.arange(0, BH)
         enter_scope("product")
-        total = tl.zeros((BH, BV), tl.float32)
-        for start in range(0, D, BD):
-            if TMA:
-                h, w = hidden.load([first_row, start]), weight.load([tile * BV, start])
-            else:
-                k = (start + tl.arange(0, BD))[None, :]
-                h = tl.load(hidden + row.to(tl.int64)[:, None] * D + k, (row < rows)[:, None] & (k < D), 0.0)
-                w = tl.load(weight + token.to(tl.int64)[:, None] * D + k, (token < V)[:, None] & (k < D), 0.0)
-            total = tl.dot(h, w.T, total, input_precision=PRECISION)
+        total = _logits(weight, hidden, tile, first_row, rows, V, D, PRECISION, BV, BH, BD, TMA)
         exit_scope("product")
 
         enter_scope("sampling")

@@ -45,6 +45,18 @@ def test_draws_follow_the_softmax(method, tiling):
     assert len(tokens.unique(dim=0)) == 128 and tokens.unique(dim=1).shape == tokens.shape
 
 
+@pytest.mark.triton
+def test_single_draws_from_few_rows_follow_the_softmax():
+    weight, hidden, temperature = problem(*((151_936, 64) if ON_GPU else (600, 16)), 1, torch.float16)
+    probabilities, calls = softmax(weight, hidden, temperature)[0], 8000 if ON_GPU else 40
+    tokens, biased = (
+        torch.cat([sample(weight, hidden.expand(15, -1), tau) for _ in range(calls)], 1)
+        for tau in (temperature, temperature * (1.03 if ON_GPU else 1.5))
+    )
+    assert scipy_p(tokens.flatten(), probabilities) > 1e-4 > scipy_p(biased.flatten(), probabilities)
+    assert len(tokens.unique(dim=0)) == 15
+
+
 @pytest.mark.parametrize(
     ("method", "tiling"),
     [
