@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: sweep test lint calibrate counters bench gate scale setup
+.PHONY: sweep test lint calibrate counters bench first-use sanitize gate scale setup
 
 sweep: setup
 	$(BIN)/python -m sweeper -m dtype=bf16,fp32 seq_len=512,2048
@@ -24,6 +24,13 @@ counters: setup
 
 bench: setup
 	$(BIN)/python tests/benchmarks/bench.py outputs/bench
+
+first-use: setup
+	$(BIN)/python tests/benchmarks/first_use.py
+
+# Without PyTorch's cache, each tensor is its own allocation, whose bounds the sanitizer knows.
+sanitize: setup
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python tests/kernels/launch_all.py
 
 gate: setup
 	$(BIN)/python tests/benchmarks/gate.py outputs/gate

@@ -9,6 +9,7 @@ import sys
 
 import torch
 import triton
+from launch_all import every_candidate
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -39,12 +40,17 @@ def s4(dtype):
 
 
 def remixed(dtype):
-    from sweeper.kernels.remixed import remixed_product
+    from sweeper.kernels import remixed
+    from sweeper.kernels.remixed import launch
 
-    for b, length, m, o, k, rank in [(16, 2048, 768, 3072, 8, 16), (2, 150, 14, 20, 3, 0)]:
+    launch.fastest = every_candidate
+    awkward = [(2, 150, 14, 20, 3, 0), (2, 150, 24, 40, 11, 40)] * (dtype == torch.bfloat16)
+    for b, length, m, o, k, rank in [(16, 2048, 768, 3072, 8, 16), *awkward]:
         gate = (meta(b, length, rank), meta(rank, o)) if rank else (None, None)
-        h, alpha = meta(b, length, m, dtype=dtype), meta(b, -(-length // 64), k)
-        remixed_product(h, alpha, meta(k, o, m), *gate, meta(o), 64)
+        h = remixed.layer_norm(meta(b, length, m, dtype=dtype), meta(m), meta(m), 1e-5)
+        operands = h, meta(b, -(-length // 64), k), meta(k, o, m), *gate
+        remixed.remixed_backward(*remixed.remixed_training(*operands, meta(o), 64), *operands, 64)
+        remixed.layer_norm_backward(h, h, meta(m), 1e-5)
 
 
 def sampling(dtype):

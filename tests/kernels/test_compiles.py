@@ -10,10 +10,10 @@ from helpers import environment
 
 SHARED_BYTES = {80: 163 * 1024, 90: 227 * 1024}
 WITH_PRODUCTS = {
-    "s4": {"s4_states", "s4_scan", "s4_outputs", "s4_outer"}
+    "s4": {"s4_operators", "s4_states", "s4_chain", "s4_scan", "s4_outputs", "s4_outer"}
     | {f"s4_{step}_backward" for step in ("operators", "double", "step", "solve")},
-    "remixed": {"remix"},
-    "sampling": {"sample_tiles"},
+    "remixed": {"remix", "remix_gate_backward", "remix_unmix"},
+    "sampling": {"sample_tiles", "sample_winners"},
 }
 
 
@@ -32,4 +32,7 @@ def test_compiles_with_tensor_cores_only_where_allowed(name, capability, dtypes)
             for kernel in kernels
             if kernel["dtype"] == dtype and kernel["mma"]
         }
-        assert with_mma == (set() if dtype == "fp32" else WITH_PRODUCTS[name])
+        unused = {"s4_chain" if dtype == "tf32" else "s4_scan"}
+        assert with_mma == (set() if dtype == "fp32" else WITH_PRODUCTS[name] - unused)
+    specialized = any(kernel["name"].endswith("_specialized") for kernel in kernels)
+    assert specialized == (capability == 90 and name != "s4")

@@ -1,0 +1,38 @@
+"""What a Triton path's first call costs with empty caches, and in the next process. Needs a GPU."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+WIDE = "model=remixed_linear batch_size=16 seq_len=2048 d_model=768"
+HEAD = "model=lm_head_sampling model.vocab_size=151936 d_model=4096 phase=forward"
+CASES = [
+    *(f"model=s4_dplr shape={shape} phase=forward_backward" for shape in ("small", "long", "wide")),
+    *(f"{WIDE} {ratio} phase=forward_backward" for ratio in ("model.out_ratio=4", "model.in_ratio=4")),
+    *(f"{HEAD} batch_size={rows}" for rows in (1, 256)),
+]
+
+
+def first_call(words):
+    import torch
+    from counters import cases, steps
+
+    for _, step, _ in steps(cases(f"{words} method=triton")):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        step()
+        torch.cuda.synchronize()
+        print(time.perf_counter() - start)
+
+
+def twice(words):
+    with tempfile.TemporaryDirectory() as cache:
+        env, command = os.environ | {"TRITON_CACHE_DIR": cache}, [sys.executable, __file__, words]
+        first, second = (float(subprocess.check_output(command, env=env)) for _ in range(2))
+    return f"{first:5.1f} s, then {second:.1f} s  {words}"
+
+
+if __name__ == "__main__":
+    first_call(sys.argv[1]) if sys.argv[1:] else print(*map(twice, CASES), sep="\n")
