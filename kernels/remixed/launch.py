@@ -102,7 +102,7 @@ def _kernel(problem: Problem) -> tuple[str, Callable[[Problem], None]]:
             sample.zero_()
             each(problem)
             found.append(sample.float().nan_to_num(0, 0, 0))
-        return bool(torch.dist(*found) <= torch.finfo(problem.y.dtype).eps * found[0].norm())
+        return bool(torch.dist(found[0], found[1]) <= torch.finfo(problem.y.dtype).eps * found[0].norm())
 
     kind = problem.h.dtype, problem.chunk, problem.transposed, problem.ungated is None
     key = *problem.sizes, block(problem.tiles, 128), *kind

@@ -65,10 +65,10 @@ def _remix_gradients(
 
 @_remix_gradients.register_fake
 def _(grad: Tensor, ungated: Tensor, h: Tensor, alpha: Tensor, templates: Tensor, *rest: Any) -> list[Tensor]:
-    wide, (coefficients, basis) = {"dtype": torch.float32}, rest[:2]
-    grads = [h.new_empty(h.shape), h.new_empty(alpha.shape, **wide), h.new_empty(templates.shape)]
-    of_gate = [] if basis is None else [h.new_empty(coefficients.shape), h.new_empty(basis.shape, **wide)]
-    return [*grads, h.new_empty(grad.shape[2], **wide), *of_gate]
+    wide, (coefficients, basis) = h.new_empty(0, dtype=torch.float32), rest[:2]
+    grads = [h.new_empty(h.shape), wide.new_empty(alpha.shape), h.new_empty(templates.shape)]
+    of_gate = [] if basis is None else [h.new_empty(coefficients.shape), wide.new_empty(basis.shape)]
+    return [*grads, wide.new_empty(grad.shape[2]), *of_gate]
 
 
 def _save_remix(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
