@@ -117,7 +117,8 @@ def chain(states: Tensor, matrix: Tensor, backward: bool = False) -> None:
     def launch(summing: bool) -> None:
         count = batch * runs + summing * N
         flops = {"fp16": 2 * count * (run - 1) * N * N, "fp32": 9 * count * (run - 1) * N}
-        reads, writes = (states, matrix, starts)[: 3 - summing], (starts, power) if summing else (states,)
+        reads = (states, matrix) if summing or runs == 1 else (states, matrix, starts)
+        writes = (starts, power) if summing else (states,)
         with declare("s4_chain", flops, reads, writes):
             s4_chain[(cdiv(count, RUNS.value),)](
                 states, matrix, starts, power, batch, slots, run,

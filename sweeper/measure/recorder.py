@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import sys
 import weakref
@@ -143,6 +144,9 @@ class Recorder(TorchDispatchMode):
         kwargs = kwargs or {}
         if self._inside or func.namespace in ("profiler", "prim"):
             return func(*args, **kwargs)
+        if _is_composite(func):
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         inputs = tensors((args, kwargs))
         before = {self.buffer(tensor) for tensor in inputs}
         first, number = len(self.ops), next(_numbers)
@@ -205,6 +209,17 @@ class Recorder(TorchDispatchMode):
         extra = traffic.extra_bytes(name, named, fresh + mutated, chip)
         full_name, kind = f"{func.namespace}::{func.overloadpacket.__name__}", flops.family(func)
         self._add(Op(full_name, _shapes(inputs), work, reads, writes, kind, extra_bytes=extra))
+
+
+@functools.cache
+def _is_composite(func: Any) -> bool:
+    """Only made of other operators. Autograd takes these apart, but not inside a custom operator."""
+    if func.namespace != "aten" or not torch._C._dispatch_has_kernel(func.name()):
+        return False
+    has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, func.name())
+    return has("CompositeImplicitAutograd") and not any(
+        map(has, ("CPU", "CUDA", "CompositeExplicitAutograd"))
+    )
 
 
 def _shapes(group: Sequence[Tensor]) -> str:

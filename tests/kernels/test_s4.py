@@ -97,6 +97,22 @@ def test_cached_operators_give_the_same_result():
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])
 @torch.no_grad()
 def test_modes_that_barely_decay_over_a_long_sequence(dtype):
-    layer, u = S4DPLR(64).cuda(), torch.randn(1, 65_536, 64, device="cuda").to(use_dtype(dtype))
-    layer.log_alpha.fill_(-9)
+    layer, u = S4DPLR(64).cuda(), torch.randn(1, 16_384, 64, device="cuda").to(use_dtype(dtype))
+    layer.log_alpha.fill_(-9)  # much longer, and Ā's rounding to fp32 alone is over fp16's tolerance
     assert error(layer(u, "triton"), layer.reference(u)) < TOLERANCE[dtype]
+
+
+@pytest.mark.gpu
+@torch.no_grad()
+def test_the_chains_rounding_does_not_compound():
+    from sweeper.kernels.s4 import prepare
+    from sweeper.kernels.s4.chain import chain
+
+    layer, states = S4DPLR(64).cuda(), F.pad(torch.randn(1, 4095, 256, device="cuda").half(), (0, 0, 1, 0))
+    layer.log_alpha.fill_(-9)
+    parameters = layer.log_alpha, layer.omega, layer.P, layer.B, layer.C, layer.D, layer.log_dt
+    matrix, expected = prepare(*parameters, True, torch.half).carry.T, states.double()
+    for j in range(1, 4096):
+        expected[:, j] += expected[:, j - 1] @ matrix.double()
+    chain(states, matrix)
+    assert error(states, expected) < 1e-3

@@ -119,3 +119,26 @@ def test_a_triton_kernel_is_unknown_until_it_declares():
     layer = S4DPLR(4, 8).to(DEVICE)
     columns = cost(lambda u: layer(u, "triton"), r(2, 200, 4).to(DEVICE))
     assert columns["cost_source"] == "counted+declared" and columns["flops"] > 4 * 400 * 4 * 8
+
+
+@pytest.mark.triton
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("phase", ["forward", "forward_backward"])
+def test_the_built_in_kernels_declare_all_their_work(phase, dtype):
+    from sweeper.models.remixed import RemixedLinear
+    from sweeper.models.s4_dplr import S4DPLR
+
+    s4, remixed = S4DPLR(4, 8).to(DEVICE), RemixedLinear(4, 8, 8, 4).to(DEVICE)
+    for fn, length in ((lambda u: s4(u, "triton"), 900), (lambda x: remixed(x, x, "triton"), 70)):
+        columns = cost(fn, r(2, length, 4, dtype=dtype).to(DEVICE), phase=phase)
+        assert columns["flops"] > 0 and columns["bytes"] >= columns["min_bytes"]
+
+
+def test_composite_operators_are_taken_apart_inside_a_custom_one():
+    @torch.library.custom_op("test_cost::composite", mutates_args=())
+    def composite(x: torch.Tensor, w: torch.Tensor) -> torch.Tensor:
+        with declare("kernel", 7, (x,)):
+            pass
+        return F.linear(x.T.contiguous(), w).to(torch.float64)
+
+    assert cost(composite, r(4, 3), r(5, 4))["flops"] == 7 + 2 * 3 * 4 * 5
