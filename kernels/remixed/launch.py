@@ -72,9 +72,12 @@ def solve(problem: Problem) -> None:
     (K, O, M, rank), h, outputs = problem.sizes, problem.h, problem.y.numel()
     reads, writes, kind = problem[:6], problem[6:8], arithmetic(h.dtype)
     given = [tensor for tensor in problem[:8] if isinstance(tensor, Tensor)]
-    # Counted at fp32's rate even in 16 bits: the roofs of 16-bit types are those of Tensor Cores.
-    flops = Counter(fp32=2 * problem.tiles * K * O * M + outputs * (7 if rank else 1))
-    flops[kind] += 2 * outputs * (M + rank)
+    # 16-bit mixing does two values in one fp32 instruction's time. No roof has that rate, so the
+    # second is counted as a 16-bit type's, which keeps both the total and the floor right.
+    mixing = 2 * problem.tiles * K * O * M
+    paired = mixing // 2 if h.element_size() == 2 and K <= portable.FEW_TEMPLATES else 0
+    flops = Counter(fp32=mixing - paired + outputs * (7 if rank else 1))
+    flops[kind] += paired + 2 * outputs * (M + rank)
     moved = sum(tensor.nbytes for tensor in given) + h.nbytes * (cdiv(O, problem.panel * BO.value) - 1)
     with on_device(*given):
         name, launch = _kernel(problem)

@@ -39,6 +39,9 @@ def show(results: Results, console: Console) -> None:
     for row in results.slowest_of_each_method()[:MOST_SERIES]:
         where = f"{series_label(row)} {point_label(row, keys)}".strip()
         _lines(results.details("lines", row), where, console)
+    scoped = {row["case_id"]: row for row in results.rows if results.details("scopes", row, 1)}
+    for row in list(scoped.values())[:MOST_SERIES]:
+        where = f"{series_label(row)} {point_label(row, keys)}".strip()
         _scopes(results.details("scopes", row), where, console)
     _targets(results, console)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -103,6 +104,19 @@ def _types(ceilings: Row, rows: Sequence[Row]) -> list[str]:
     return [kind for kind in used if ceilings[f"peak_tflops_{kind}"]]
 
 
+def _levels(ceilings: Row, rows: Sequence[Row]) -> list[list[str]]:
+    """The types from the fastest down. Those whose roofs all but coincide share a label."""
+    levels: list[list[str]] = []
+    last_peak, last_sheet = math.inf, None
+    for kind in sorted(_types(ceilings, rows), key=lambda kind: -ceilings[f"peak_tflops_{kind}"]):
+        peak, sheet = ceilings[f"peak_tflops_{kind}"], ceilings[f"datasheet_tflops_{kind}"]
+        if last_peak > 1.2 * peak or sheet != last_sheet:
+            levels.append([])
+        levels[-1].append(kind)
+        last_peak, last_sheet = peak, sheet
+    return levels
+
+
 def frame(ceilings: Row, rows: Sequence[Row], points: Sequence[tuple[float, float]]) -> tuple[float, ...]:
     """Axis limits that hold every point and every roof's corner."""
     bandwidth = ceilings["peak_gb_per_s"] / 1e3
@@ -124,14 +138,15 @@ def roofs(ax: Axes, ceilings: Row, rows: Sequence[Row], limits: tuple[float, ...
     ax.set(xscale="log", yscale="log", xlim=(left, right), ylim=(bottom, top))
     ax.set(xlabel="arithmetic intensity (FLOP/byte)", ylabel="TFLOP/s")
     above, listed = math.inf, []
-    for kind in sorted(_types(ceilings, rows), key=lambda kind: -ceilings[f"peak_tflops_{kind}"]):
-        for source, line in (("peak", "-"), ("datasheet", ":")):
+    for kinds in _levels(ceilings, rows):
+        for kind, (source, line) in itertools.product(kinds, (("peak", "-"), ("datasheet", ":"))):
             peak, bandwidth = ceilings[f"{source}_tflops_{kind}"], ceilings[f"{source}_gb_per_s"]
             if peak:
                 xs = np.array(sorted([left, 1e3 * peak / bandwidth, right]))
                 ax.plot(xs, np.minimum(xs * bandwidth / 1e3, peak), color=GREY, ls=line, lw=1.3)
-        peak, sheet = ceilings[f"peak_tflops_{kind}"], ceilings[f"datasheet_tflops_{kind}"]
-        text = f"{kind} {digits(peak)}" + (f" of {sheet:g}" if sheet else "")
+        peak, sheet = ceilings[f"peak_tflops_{kinds[0]}"], ceilings[f"datasheet_tflops_{kinds[0]}"]
+        text = ", ".join(f"{kind} {digits(ceilings[f'peak_tflops_{kind}'])}" for kind in kinds)
+        text += f" of {sheet:g}" if sheet else ""
         # Below its line when the roof above leaves no room; in the corner when no roof has any.
         height, shift = (peak, -13) if above < 3 * peak else (sheet or peak, 3)
         if top / bottom > 5e4:

@@ -17,14 +17,20 @@ CASES = [
 
 def first_call(words):
     import torch
-    from counters import cases, steps
+    from counters import cases
 
-    for _, step, _ in steps(cases(f"{words} method=triton")):
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        step()
-        torch.cuda.synchronize()
-        print(time.perf_counter() - start)
+    from sweeper.measure import build, device
+    from sweeper.measure.step import Step
+
+    ((job, method, phase),) = cases(f"{words} method=triton")
+    workload = build.build(job, method, device.select("cuda"))
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    step = Step.of(workload, phase, compile=False)  # calls it without gradients, which compiles too
+    step.enter()
+    step()
+    torch.cuda.synchronize()
+    print(time.perf_counter() - start)
 
 
 def twice(words):
