@@ -23,8 +23,12 @@ LEAST_SHARE = 0.002
 def candidates(ops: Sequence[Op], temporaries: Mapping[int, str], ceilings: Row) -> list[Row]:
     """What each target would save on the device. The first row is the launches'; `rank` finishes the job."""
     launches = [launch.time_ms for op in ops for launch in op.kernels] or [op.time_ms or 0 for op in ops]
+    # A declared kernel is one piece of code, so all its calls go under the shapes of the slowest.
+    own = {op.name: op.shapes for op in sorted(ops, key=lambda op: op.time_ms or 0) if op.kind == "declared"}
     singles = [
-        _operator(op, floor) for op in ops if op.time_ms and (floor := floor_ms(op, ceilings)) is not None
+        _operator(op, own.get(op.name, op.shapes), floor)
+        for op in ops
+        if op.time_ms and (floor := floor_ms(op, ceilings)) is not None
     ]
     chains = [_fusion(chain, temporaries, ceilings) for chain in find_chains(ops, temporaries, ceilings)]
     merged = sorted(_merged(singles + chains), key=lambda row: row["floor_ms"] - row["time_ms"])
@@ -62,11 +66,11 @@ def _short(op: Op) -> str:
     return op.name.removeprefix("aten::")
 
 
-def _operator(op: Op, floor: float) -> Row:
+def _operator(op: Op, shapes: str, floor: float) -> Row:
     return _place([op]) | {
         "kind": "operator",
         "name": _short(op),
-        "detail": op.shapes,
+        "detail": shapes,
         "floor_ms": floor,
         "bytes_saved": op.extra_bytes,
     }

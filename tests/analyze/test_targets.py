@@ -112,6 +112,14 @@ def test_a_faster_kernel_buys_nothing_while_the_host_is_behind():
     assert kinds("wall", 0.2) == {"launches"} and kinds("graph", 0.02) == {"launches", "operator"}
 
 
+@pytest.mark.parametrize(
+    ("kind", "expected"), [("declared", [("large", 5)]), ("library", [("large", 3), ("small", 2)])]
+)
+def test_only_a_declared_kernel_is_one_target_at_all_its_shapes(kind, expected):
+    ops = [Op("a", shapes, {}, {0: 8}, {}, kind, time_ms=ms) for shapes, ms in (("large", 3), ("small", 2))]
+    assert [(row["detail"], row["time_ms"]) for row in targets.candidates(ops, {}, CARD)[1:]] == expected
+
+
 def test_a_target_missing_at_a_point_counts_as_no_saving_there():
     target = {"kind": "operator", "name": "a", "modules": None, "direction": "forward", "rank": 1}
     (merged,) = targets.across_grid([[target | {"recoverable_pct": 50, "speedup": 2}], []])

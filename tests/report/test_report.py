@@ -3,6 +3,7 @@ import shutil
 
 import pytest
 from helpers import ROOT, sweeper
+from synthetic import run, store
 
 from sweeper import load
 from sweeper.analyze.points import contests
@@ -69,3 +70,14 @@ def test_the_stored_example_opens_and_redraws_from_parquet_alone(tmp_path):
     assert len(load(tmp_path)) == 64
     for name in ("roofline_graph_cold", "throughput_wall", "breakdown_wall", "operators"):
         assert "NVIDIA H" in (tmp_path / "plots" / f"{name}.svg").read_text()
+
+
+def test_the_terminal_shows_the_scopes_of_every_point(tmp_path):
+    rows = [run(batch_size=size) for size in (1, 256)]
+    scope = {"kernel": "k", "warp": 0, "programs": 1, "calls": 1, "mean_cycles": 9, "share_pct": 100}
+    scopes = [
+        scope | {"run_id": row["run_id"], "case_id": row["case_id"], "scope": f"only_at_{row['batch_size']}"}
+        for row in rows
+    ]
+    printed = sweeper("report", store(tmp_path, rows, scopes=scopes)).stdout
+    assert "only_at_1 " in printed and "only_at_256" in printed
