@@ -1,7 +1,7 @@
 """The S4 DPLR kernels. models/s4_dplr/recurrence.py has the forward steps in PyTorch.
 
 The sequence is cut into chunks of Q steps, each a row of Q·d numbers. One product turns each chunk into
-its effect on the state, a log-depth scan carries states between chunks, and a second product gives the
+its effect on the state, chain.py or scan.py carries states between chunks, and a second product gives the
 outputs from the chunk and the state before it.
 """
 
