@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections import Counter
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -91,8 +93,8 @@ def _gate_gradients(grad: Tensor, ungated: Tensor, coefficients: Tensor, basis: 
     reads = grad, ungated, coefficients.to(grad.dtype).contiguous(), basis.to(grad.dtype).contiguous()
     parts = grad.new_empty(cdiv(rows, tile), rank + 1, O, dtype=torch.float32)
     writes = torch.empty_like(grad), torch.empty_like(reads[2]), parts
-    flops = {"fp32": 10 * rows * O}
-    flops[kind] = flops.get(kind, 0) + 6 * rows * O * rank
+    flops = Counter(fp32=10 * rows * O)
+    flops[kind] += 6 * rows * O * rank
     with declare("remix_gate_backward", flops, reads, writes):
         remix_gate_backward[(len(parts),)](
             *reads, *writes, rows, O, rank, dot_precision(grad.dtype), block(rank, 1 << 30), tile, tile,

@@ -39,14 +39,14 @@ HALF_OF_SHARED = 104 * 1024  # what a program may take, for two to fit a Hopper 
 
 
 @cache
-def _card(device: torch.device) -> tuple[int, bool]:
-    """Its multiprocessors, and whether it has TMA and Hopper's shared memory."""
-    return multiprocessors(device), device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 9
+def _is_hopper(device: torch.device) -> bool:
+    """Or later: it has TMA and Hopper's shared memory."""
+    return device.type != "cuda" or torch.cuda.get_device_capability(device)[0] >= 9
 
 
 def _uses_tma(weight: Tensor, hidden: Tensor) -> bool:
     aligned = weight.shape[1] * weight.element_size(), weight.data_ptr(), hidden.data_ptr()
-    return _card(weight.device)[1] and all(value % 16 == 0 for value in aligned)
+    return _is_hopper(weight.device) and all(value % 16 == 0 for value in aligned)
 
 
 def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
@@ -65,7 +65,7 @@ def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
         ]
     else:
         options = [Tiling(128, 128, depth, 4, 3, False), Tiling(128, 128, depth, 8, 5, False)]
-        options += [Tiling(128, 256, depth, 8, 4 if _card(weight.device)[1] else 3, False)] * (rows > 128)
+        options += [Tiling(128, 256, depth, 8, 4 if _is_hopper(weight.device) else 3, False)] * (rows > 128)
     if _uses_tma(weight, hidden) and arithmetic(weight.dtype) != "fp32":
         options.append(Tiling(128, 128, depth, 4, 4, True))
     if fixed.warp_specialize is not None:
@@ -162,7 +162,7 @@ def _launch(
         )
     # Where two programs fit, one loads while the other scores.
     each = 2 if stages * (BV + BH) * BD * weight.element_size() <= HALF_OF_SHARED and warps <= 4 else 1
-    grid = (min(each * _card(weight.device)[0], cdiv(V, BV) * cdiv(rows, BH)),)
+    grid = (min(each * multiprocessors(weight.device), cdiv(V, BV) * cdiv(rows, BH)),)
     kind, options = arithmetic(weight.dtype), {"num_warps": warps, "num_stages": stages}
     if key is not None and samples == 1 and rows <= FEW_ROWS and not specialize:
         scores, winners = scores.new_empty(rows, *grid), tokens.new_empty(rows, *grid, dtype=torch.int32)

@@ -33,16 +33,17 @@ def _add(table: Table, cells: Iterable[str], last: bool = False) -> None:
 
 def show(results: Results, console: Console) -> None:
     keys = swept_keys(results.rows)
+
+    def where(row: Row) -> str:
+        return f"{series_label(row)} {point_label(row, keys)}".strip()
+
     for row in results.showcase()[:MOST_SERIES]:
-        where = f"{series_label(row)} {point_label(row, keys)}".strip()
-        _modules(results.details("modules", row), where, console)
+        _modules(results.details("modules", row), where(row), console)
     for row in results.slowest_of_each_method()[:MOST_SERIES]:
-        where = f"{series_label(row)} {point_label(row, keys)}".strip()
-        _lines(results.details("lines", row), where, console)
+        _lines(results.details("lines", row), where(row), console)
     scoped = {row["case_id"]: row for row in results.rows if results.details("scopes", row, 1)}
     for row in list(scoped.values())[:MOST_SERIES]:
-        where = f"{series_label(row)} {point_label(row, keys)}".strip()
-        _scopes(results.details("scopes", row), where, console)
+        _scopes(results.details("scopes", row), where(row), console)
     _targets(results, console)
 
 

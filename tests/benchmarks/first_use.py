@@ -6,7 +6,8 @@ import sys
 import tempfile
 import time
 
-WIDE = "model=remixed_linear batch_size=16 seq_len=2048 d_model=768"
+from bench import WIDE
+
 HEAD = "model=lm_head_sampling model.vocab_size=151936 d_model=4096 phase=forward"
 CASES = [
     *(f"model=s4_dplr shape={shape} phase=forward_backward" for shape in ("small", "long", "wide")),

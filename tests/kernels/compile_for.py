@@ -44,7 +44,7 @@ def remixed(dtype):
     from sweeper.kernels.remixed import launch
 
     launch.fastest = every_candidate
-    awkward = [(2, 150, 14, 20, 3, 0), (2, 150, 24, 40, 11, 40)] * (dtype == torch.bfloat16)
+    awkward = [(2, 150, 14, 20, 3, 0)] + [(2, 150, 24, 40, 11, 40)] * (dtype == torch.bfloat16)
     for b, length, m, o, k, rank in [(16, 2048, 768, 3072, 8, 16), *awkward]:
         gate = (meta(b, length, rank), meta(rank, o)) if rank else (None, None)
         h = remixed.layer_norm(meta(b, length, m, dtype=dtype), meta(m), meta(m), 1e-5)
@@ -57,7 +57,7 @@ def sampling(dtype):
     from sweeper.kernels.sampling import launch
 
     if triton.runtime.driver.active.get_current_target().arch < 90:
-        launch._card = lambda device: (108, False)
+        launch._is_hopper, launch.multiprocessors = lambda device: False, lambda device: 108
     seed = meta(1, dtype=torch.int64)
     for v, d, h, key in [(151936, 4096, 1, seed), (151936, 4096, 256, seed), (1001, 37, 5, None)]:
         weight, hidden = meta(v, d, dtype=dtype), meta(h, d, dtype=dtype)
