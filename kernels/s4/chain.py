@@ -7,6 +7,7 @@ eigenvalues, and the error would compound. Only the rest of it is multiplied in 
 
 from __future__ import annotations
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,6 +16,8 @@ from sweeper.kernels.support import block, cdiv, multiprocessors
 from sweeper.workload import declare
 
 MOST_STATES = 256  # whose matrix, in fp16, fills half of a multiprocessor's registers
+# The fp16 part's rounding adds up to 1e-5 a chunk on undamped modes: these keep it under half the tolerance.
+MOST_CHUNKS = {torch.float16: 128, torch.bfloat16: 512}
 LONGEST_RUN = 12  # a launch costs about as much as five steps
 RUNS = tl.constexpr(16)  # for each program: the fewest rows that a Tensor Core product takes
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels.s4.chain import MOST_STATES, chain
+from sweeper.kernels.s4.chain import MOST_CHUNKS, MOST_STATES, chain
 from sweeper.kernels.s4.operators import Operators
 from sweeper.kernels.s4.scan import scan_shifted
 from sweeper.kernels.s4.tiles import small_precision
@@ -143,7 +143,8 @@ def scanned(u: Tensor, operators: Operators, transposed: bool = False) -> tuple[
     u, Q = u.contiguous(), width // d
     batch, length, _ = u.shape
     rows, kind, precision = batch * cdiv(length, Q), arithmetic(u.dtype), dot_precision(u.dtype)
-    chained, matrix = u.element_size() == 2 and N <= MOST_STATES, carry if transposed else carry.T
+    chained = N <= MOST_STATES and cdiv(length, Q) <= MOST_CHUNKS.get(u.dtype, 0)
+    matrix = carry if transposed else carry.T
     y, states = torch.empty_like(u), (u if chained else carry).new_empty(batch, cdiv(length, Q), N)
     if rows == 0:
         return y, states.to(u.dtype)

@@ -33,7 +33,8 @@ def meta(*shape, dtype=torch.float32):
 def s4(dtype):
     from sweeper.kernels.s4 import s4_backward, s4_training
 
-    for b, length, d, n, r in [(32, 8192, 64, 256, 1)] + [(3, 301, 7, 34, 3)] * (dtype == torch.bfloat16):
+    extra = {torch.bfloat16: [(3, 301, 7, 34, 3)], torch.float16: [(32, 2048, 64, 256, 1)]}
+    for b, length, d, n, r in [(32, 8192, 64, 256, 1), *extra.get(dtype, [])]:
         parameters = meta(n // 2), meta(n // 2), meta(n, r), meta(n, d), meta(d, n), meta(d), meta()
         u = meta(b, length, d, dtype=dtype)
         s4_backward(u, u, parameters, True, s4_training(u, parameters, True)[1:])

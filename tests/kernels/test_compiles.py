@@ -32,7 +32,7 @@ def test_compiles_with_tensor_cores_only_where_allowed(name, capability, dtypes)
             for kernel in kernels
             if kernel["dtype"] == dtype and kernel["mma"]
         }
-        unused = {"s4_chain" if dtype == "tf32" else "s4_scan"}
+        unused = {"tf32": {"s4_chain"}, "bf16": {"s4_scan"}}.get(dtype, set())
         assert with_mma == (set() if dtype == "fp32" else WITH_PRODUCTS[name] - unused)
     specialized = any(kernel["name"].endswith("_specialized") for kernel in kernels)
     assert specialized == (capability == 90 and name != "s4")

@@ -102,6 +102,21 @@ def test_modes_that_barely_decay_over_a_long_sequence(dtype):
     assert error(layer(u, "triton"), layer.reference(u)) < TOLERANCE[dtype]
 
 
+@pytest.mark.parametrize(
+    ("dtype", "chunks"),
+    [("fp16", 128), ("fp16", 1024)]
+    + [pytest.param("bf16", chunks, marks=pytest.mark.gpu) for chunks in (512, 4096)],
+)
+@torch.no_grad()
+def test_undamped_modes_with_a_large_low_rank_term(dtype, chunks):
+    """The chain's worst case, at the most chunks it takes and far beyond."""
+    layer = S4DPLR(33, 256 if DEVICE == "cuda" else 32).to(DEVICE)
+    layer.log_alpha.fill_(-9)
+    layer.P.mul_(30 if DEVICE == "cuda" else 100)
+    u = torch.randn(1, 16 * chunks, 33, device=DEVICE).to(use_dtype(dtype))
+    assert error(layer(u, "triton"), layer.reference(u)) < TOLERANCE[dtype]
+
+
 @pytest.mark.gpu
 @torch.no_grad()
 def test_the_chains_rounding_does_not_compound():
