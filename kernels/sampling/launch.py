@@ -149,11 +149,10 @@ def _launch(
     (V, D), rows, greedy = weight.shape, len(hidden), key is None
     BV, BH, BD, warps, stages, specialize = tiling
     group, tma = BV if specialize else min(GROUP, BV), _uses_tma(weight, hidden)
-    scores = weight.new_empty(rows, cdiv(V, group), dtype=torch.float32)
     tokens = weight.new_empty(rows, samples, dtype=torch.int64)
     logits = weight.new_empty(rows, V, dtype=torch.float32) if return_logits else None
     if rows == 0:
-        return tokens, logits, scores
+        return tokens, logits, weight.new_empty(0, cdiv(V, group), dtype=torch.float32)
     operands: Any = weight, hidden
     if tma and not specialize:
         operands = (
@@ -165,7 +164,7 @@ def _launch(
     grid = (min(each * multiprocessors(weight.device), cdiv(V, BV) * cdiv(rows, BH)),)
     kind, options = arithmetic(weight.dtype), {"num_warps": warps, "num_stages": stages}
     if key is not None and samples == 1 and rows <= FEW_ROWS and not specialize:
-        scores, winners = scores.new_empty(rows, *grid), tokens.new_empty(rows, *grid, dtype=torch.int32)
+        scores, winners = (weight.new_empty(rows, *grid, dtype=t) for t in (torch.float32, torch.int32))
         flops = Counter(fp32=8 * rows * V) + Counter({kind: 2 * rows * V * D})
         with declare("sample_winners", flops, (weight, hidden, temperature, key), (scores, winners, logits)):
             sample_winners[grid](
@@ -175,6 +174,7 @@ def _launch(
         with declare("sample_best", {"fp32": scores.numel()}, (scores, winners), (tokens,)):
             sample_best[(rows,)](scores, winners, tokens, *grid, V, block(*grid, 1 << 30))
         return tokens, logits, scores
+    scores = weight.new_empty(rows, cdiv(V, group), dtype=torch.float32)
     launch: Any = partial(sample_tiles[grid], TMA=tma)
     if specialize:
         dead_barriers = stages if _LEAVES_DEAD_BARRIERS and not triton.knobs.runtime.interpret else 0
