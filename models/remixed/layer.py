@@ -90,7 +90,8 @@ class RemixedLinear(nn.Module):
         """A chunk's first token routes it, which keeps the layer causal."""
         wide, norm = at_least_fp32(x.dtype), self.ln_basis
         gain, offset = norm.weight.to(wide), norm.bias.to(wide)
-        if fused and x.requires_grad and torch.is_grad_enabled():
+        # A replaced or wrapped basis may be more than its weight.
+        if fused and x.requires_grad and torch.is_grad_enabled() and type(self.basis) is DenseLinear:
             h, routers = operators.ProjectionAndRouters.apply(
                 x, self.basis.weight.to(x.dtype), self.chunk_size
             )

@@ -4,6 +4,7 @@ import torch
 from helpers import DEVICE, KERNEL_DTYPES, TOLERANCE, error, use_dtype
 
 from sweeper.models.remixed import RemixedLinear
+from sweeper.models.remixed.layer import DenseLinear
 
 METHODS = ["materialized", "all_templates", pytest.param("triton", marks=pytest.mark.triton)]
 GOLDEN_NAMES = {
@@ -85,6 +86,17 @@ def test_the_triton_layers_gradients_in_every_dtype(dtype):
     got, wanted = (torch.autograd.grad(y, list(leaves.values()), grad.to(y)) for y in outputs)
     for name, ours, theirs in zip(leaves, got, wanted, strict=True):
         assert error(ours, theirs) < 3 * TOLERANCE[dtype], name
+
+
+@pytest.mark.triton
+def test_triton_trains_through_a_replaced_basis():
+    class Adapted(DenseLinear):
+        def forward(self, x):
+            return super().forward(x) + x[..., :16]
+
+    layer, x = random_layer(24, 40, 16, 8), torch.randn(2, 70, 24, device=DEVICE, requires_grad=True)
+    layer.basis = Adapted(24, 16, bias=False).to(DEVICE)
+    assert error(layer(x, None, "triton"), layer(x, None, "materialized")) < TOLERANCE["fp32"]
 
 
 @pytest.mark.gpu
