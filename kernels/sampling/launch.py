@@ -163,7 +163,7 @@ def _launch(
     each = 2 if stages * (BV + BH) * BD * weight.element_size() <= HALF_OF_SHARED and warps <= 4 else 1
     grid = (min(each * multiprocessors(weight.device), cdiv(V, BV) * cdiv(rows, BH)),)
     kind, options = arithmetic(weight.dtype), {"num_warps": warps, "num_stages": stages}
-    if key is not None and samples == 1 and rows <= FEW_ROWS and not specialize:
+    if key is not None and samples == 1 and rows <= min(FEW_ROWS, BH) and not specialize:
         scores, winners = (weight.new_empty(rows, *grid, dtype=t) for t in (torch.float32, torch.int32))
         flops = Counter(fp32=8 * rows * V) + Counter({kind: 2 * rows * V * D})
         with declare("sample_winners", flops, (weight, hidden, temperature, key), (scores, winners, logits)):

@@ -57,6 +57,13 @@ def test_single_draws_from_few_rows_follow_the_softmax():
     assert len(tokens.unique(dim=0)) == 15
 
 
+@pytest.mark.triton
+def test_few_rows_in_a_tile_fixed_smaller_still():
+    weight, tiling = torch.randn(300, 256, device=DEVICE), {"block_h": 8}
+    tokens = sample(weight, weight[:12], torch.tensor(1.0, device=DEVICE), tiling=tiling)
+    assert tokens.flatten().tolist() == list(range(12))  # each row is most like itself
+
+
 @pytest.mark.parametrize(
     ("method", "tiling"),
     [
