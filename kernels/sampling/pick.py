@@ -36,7 +36,7 @@ def sample_pick(
             if key is not None:
                 score += noise[part]
             choice, best = tl.where(score > best, group, choice), tl.maximum(best, score)
-    token = _first_largest(best, choice, GROUPS - 1) * GROUP + tl.arange(0, GROUP)
+    token = first_largest(best, choice, GROUPS - 1) * GROUP + tl.arange(0, GROUP)
 
     if logits is not None:
         logit = tl.load(logits + row * V + token, token < V)
@@ -51,7 +51,7 @@ def sample_pick(
     if key is not None:
         logit = (logit - tl.max(logit)) / tl.load(temperature).to(tl.float32)
         logit += gumbels(tl.load(key), token, row, sample, 0)[0]
-    tl.store(tokens + draw, _first_largest(logit, token, V - 1))
+    tl.store(tokens + draw, first_largest(logit, token, V - 1))
 
 
 @triton.jit
@@ -66,10 +66,10 @@ def sample_best(
     """The best of a row's `count` winners, where the first stage has drawn already."""
     at, ok = tl.program_id(0) * count + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < count
     found = tl.load(scores + at, ok, -float("inf")), tl.load(winners + at, ok, V)
-    tl.store(tokens + tl.program_id(0), _first_largest(found[0], found[1], V - 1))
+    tl.store(tokens + tl.program_id(0), first_largest(found[0], found[1], V - 1))
 
 
 @triton.jit
-def _first_largest(values: tl.tensor, indices: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
-    """Never past LAST, even among NaNs."""
-    return tl.min(tl.where(values == tl.max(values), tl.minimum(indices, LAST), LAST))
+def first_largest(values: tl.tensor, indices: tl.tensor, LAST: tl.constexpr) -> tl.tensor:
+    """Along the last axis. Never past LAST, even among NaNs."""
+    return tl.min(tl.where(values == tl.max(values, -1, keep_dims=True), tl.minimum(indices, LAST), LAST), -1)

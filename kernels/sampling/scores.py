@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from sweeper.kernels.sampling.noise import gumbels
+from sweeper.kernels.sampling.pick import first_largest
 from sweeper.kernels.scopes import enter_scope, exit_scope
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -106,10 +107,9 @@ def sample_winners(
             tl.store(logits + row.to(tl.int64) * V + token, total, (row < rows) & (token < V))
         score = tl.where(token < V, total * scale + noise, -float("inf"))
         choice, best = tl.where(score > best, token, choice), tl.maximum(best, score)
-    top = tl.max(best, 1, keep_dims=True)
     at = row * tl.num_programs(0) + tl.program_id(0)
-    tl.store(scores + at, top, row < rows)
-    tl.store(winners + at, tl.min(tl.where(best == top, choice, V - 1), 1, keep_dims=True), row < rows)
+    tl.store(scores + at, tl.max(best, 1, keep_dims=True), row < rows)
+    tl.store(winners + at, first_largest(best, choice, V - 1)[:, None], row < rows)
 
 
 @triton.jit(do_not_specialize=["rows"])
