@@ -80,7 +80,7 @@ def test_each_card_is_drawn_against_its_own_roofs_in_three_formats(tmp_path):
 def test_roofs_that_coincide_share_a_label(tmp_path):
     work = {f"flops_{kind}": 1e9 for kind in ("bf16", "fp16", "tf32", "fp32")} | {"flops": 4e9}
     row = run(peak_tflops_bf16=800.0, peak_tflops_fp16=770.0, peak_tflops_tf32=400.0, **work)
-    with plots.drawing(Results([store(tmp_path / "in", [row])]), tmp_path, View()):
-        pass
+    with plots.drawing(Results([store(tmp_path / "in", [row])]), tmp_path, View()) as files:
+        list(files)  # leaving sooner cancels the figures still waiting
     drawn = (tmp_path / "roofline_graph_cold.svg").read_text()
     assert "bf16 800, fp16 770 of 989" in drawn and "tf32 400 of 495" in drawn
