@@ -27,14 +27,14 @@ class Verdict:
         return self.columns["checked"]
 
 
-def verdict(workload, baseline=None, phase="forward", tolerance=1e-4, autocast=None, timed_calls=12):
+def verdict(workload, baseline=None, phase="forward", tolerance=1e-4, autocast=None, timed_calls=12, **more):
     job = replace(JOB, tolerance=tolerance, dtype=Dtype("any", "float32", False, tolerance, autocast))
 
     def step_for(each):
         return each and step_of(job, each, phase, torch.device("cpu"), compile=False)
 
     step, error = step_for(workload), None
-    checker = Checker(step, tolerance, seed=0)
+    checker = Checker(step, tolerance, seed=0, **more)
     try:
         step.enter()
         checker.run(workload, lambda: step_for(baseline))

@@ -27,6 +27,7 @@ class Code(StrEnum):
     NOT_CHECKED = auto()
     GRADIENTS_NOT_CHECKED = auto()
     COARSE_CHECK = auto()
+    SOME_ROWS_CHECKED = auto()
     WEAK_CHECK = auto()
     STATE_GREW = auto()
     EVAL_MODE = auto()

@@ -24,13 +24,15 @@ from sweeper.measure.correctness.oracles import Oracle, OracleFailed, of_referen
 from sweeper.measure.correctness.poison import poisoned
 from sweeper.measure.device import synchronize
 from sweeper.measure.step import Step
-from sweeper.measure.tensors import tensors
+from sweeper.measure.tensors import nbytes, tensors
 from sweeper.measure.training import TrainingStep, default_optimizer
 from sweeper.workload import Workload
 
 __all__ = ["DRAWS", "ELEMENT_FACTOR", "GRADIENT_FACTOR", "Checker"]
 
 Check = Callable[[Callable[..., Any]], float | None]
+
+_MOST_COMPARED = 2**32  # bytes of outputs: a comparison with a baseline holds about six copies
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Checker:
     first_call_s: float | None = None
     _own_check: Check | None = None
     _comparison: Comparison | None = None
+    stock_rows: int | None = None  # where the oracle is the stock model: the `check_rows` of its reference
 
     def run(self, workload: Workload, first_method: Callable[[], Step | None]) -> None:
         step, self._own_check = self.step, workload.check
@@ -66,6 +69,14 @@ class Checker:
         for path in ours.surface:
             if has_nan(ours.outputs[path]):
                 raise Incorrect(f"{output_name(path)} has NaN values, or entries that were never written")
+        if sum(map(nbytes, ours.outputs.values())) > _MOST_COMPARED and (
+            some := self._pick_rows(self.stock_rows)
+        ):
+            del ours
+            trial = replace(trial, rows=some, with_loss=False, whole_oracle=True)
+            ours, self.is_fresh = observe(step, trial), False
+            text = f"its outputs are large, so only {len(some)} of the batch's rows were compared"
+            self.warnings.append(Note(Code.SOME_ROWS_CHECKED, text))
         oracle = self._oracle(workload, rows, first_method)
         if oracle is not None:
             self._compare(oracle, trial, ours)

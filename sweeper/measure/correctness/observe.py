@@ -42,6 +42,7 @@ class Trial:
     rows: list[int] | None = None  # of the batch; the others are not compared
     with_loss: bool = True  # a training step is compared by its loss, or else by its outputs
     names: Names = field(default_factory=dict)  # of the weights that both sides may share
+    whole_oracle: bool = False  # it runs on the whole batch as the method does, not on `rows` alone
 
 
 def current_device() -> torch.device:
@@ -114,11 +115,12 @@ class _Call:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
                 stack.enter_context(widened((step.fn, step.arguments, step.options.loss), wider))
                 mode = Widening(wider, self.device)
-            seen = self._forward(leaves(clone(step.arguments)), None, mode, in_place=False)
-            if trial.rows is not None:
+            rows = trial.rows if trial.whole_oracle else None
+            seen = self._forward(leaves(clone(step.arguments)), rows, mode, in_place=False)
+            if trial.rows is not None and not trial.whole_oracle:
                 seen.written = {path: _rows_of(leaf, trial.rows, path) for path, leaf in seen.written.items()}
             if step.differentiates and trial.gradients and like.gradients is not None and self.live:
-                pairs, grads = paired(like, seen), self._output_grads(like, whole=False)
+                pairs, grads = paired(like, seen), self._output_grads(like, trial.whole_oracle)
                 theirs = {pairs[path]: grad for path, grad in grads.items() if pairs.get(path) in self.live}
                 if theirs and all(grad.shape == self.live[path].shape for path, grad in theirs.items()):
                     self._backward(seen, {path: self.live[path] for path in theirs}, theirs)

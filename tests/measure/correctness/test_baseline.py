@@ -9,6 +9,7 @@ from checking import function, verdict
 from torch import nn
 
 from sweeper import Workload
+from sweeper.measure.correctness import check
 
 BF16 = {"tolerance": 1e-2}
 BACKWARD = {"phase": "forward_backward"}
@@ -155,3 +156,25 @@ def test_a_compiled_modules_weights_keep_their_names():
 
     found = verdict(built(partial(torch.compile, backend="eager")), built(lambda module: module), **BACKWARD)
     assert found.checked == "first_method" and not found.notes
+
+
+@pytest.mark.parametrize("phase", ["forward", "forward_backward", "train_step"])
+def test_only_outputs_that_are_too_large_are_compared_on_some_rows(phase, monkeypatch):
+    def built(wrong_row=None, slope=1.0):
+        torch.manual_seed(0)
+        layer, scale = nn.Linear(32, 32), torch.ones(8, 1)
+        if wrong_row is not None:
+            scale[wrong_row] = 1.5
+        act = function(torch.sin, lambda x, dy: slope * dy * x.cos())
+        return Workload(lambda x: act(layer(x)) * scale, (torch.randn(8, 32),))
+
+    def judged(**faults):
+        return verdict(built(**faults), built(), phase=phase, stock_rows=2)
+
+    assert "off by" in judged(wrong_row=3).error
+    monkeypatch.setattr(check, "_MOST_COMPARED", 0)
+    right = judged()
+    assert (right.error, right.checked) == (None, "first_method")
+    assert "only 2 of the batch's rows" in right.notes["some_rows_checked"]
+    assert "off by" in judged(wrong_row=0).error and "off by" in judged(wrong_row=7).error
+    assert ("gradient" in (judged(slope=1.1).error or "")) == (phase != "forward")
