@@ -27,17 +27,18 @@ LLAMA = {
 LLAMA_WORDS = ["model=hf:llama", "method=sdpa", "batch_size=4", "seq_len=2048"]
 LLAMA_WORDS += [f"model.config.{key}={value}" for key, value in LLAMA.items()]
 LIGER = {"LlamaRMSNorm": "norm", "apply_rotary_pos_emb": "rotary", "LlamaMLP": "mlp"}
-_TEXT = "method=sdpa batch_size=4 seq_len=1024"
+_TEXT = "batch_size=4 seq_len=1024"
 _FOUR_LAYERS = f"{_TEXT} model.config.num_hidden_layers=4"
+_QWEN3_1_7B = "d_model=2048 model.config.intermediate_size=6144 model.config.num_attention_heads=16"
 MODELS = {
-    "gpt2": f"model=hf:gpt2 {_TEXT}",
+    "gpt2": f"model=hf:gpt2 method=sdpa {_TEXT}",
     "bert": "model=hf:bert method=sdpa batch_size=32 seq_len=512",
     "gemma2": f"model=hf:gemma2 {_FOUR_LAYERS}",
-    "t5": "model=hf:t5 batch_size=32 seq_len=512",
-    "mixtral": f"model=hf:mixtral {_TEXT} model.config.num_hidden_layers=2",
+    "t5": "model=hf:t5 method=sdpa batch_size=32 seq_len=512",
+    "mixtral": f"model=hf:mixtral method=sdpa {_TEXT} model.config.num_hidden_layers=2",
     "convnext": "model=timm:convnext_tiny method=default batch_size=128",
     "swin": "model=timm:swin_tiny_patch4_window7_224 method=default batch_size=128",
-    "qwen3_training": f"model=hf:qwen3 {_FOUR_LAYERS} phase=train_step",
+    "qwen3_training": f"model=hf:qwen3 method=sdpa {_FOUR_LAYERS} {_QWEN3_1_7B} phase=train_step",
 }
 
 
