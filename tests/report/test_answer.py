@@ -9,6 +9,7 @@ from synthetic import EXAMPLE, grid, run, store, target, trial
 from sweeper.analyze.grid.results import Results
 from sweeper.report import names, text
 from sweeper.report.summary import summarize
+from sweeper.report.terminal.trials import show_swaps
 from sweeper.report.view import View
 
 
@@ -201,3 +202,11 @@ def test_a_users_file_with_one_of_our_names_is_kept(tmp_path):
         "memory_2.svg": "second",
     }
     assert console.file.getvalue().count("Moved 1 file out of the way") == 4
+
+
+def test_a_remark_on_every_trial_is_said_once(tmp_path):
+    row, console = run(ms=10), Console(record=True, width=200)
+    trials = [trial(row, site, 2, how="swap", swap=f"{site}=my.f", note="only one row") for site in "AB"]
+    show_swaps(store(tmp_path, [row], trials=trials), console)
+    printed = console.export_text()
+    assert printed.count("only one row") == 1 and "Every trial: only one row" in printed

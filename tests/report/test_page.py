@@ -181,3 +181,19 @@ def test_users_text_stays_text_everywhere(tmp_path, open_page):
     words = shlex.split(page.locator(".inside code").inner_text())[3:]
     assert sweeper(*words, "out=again", "formats=[]", cwd=tmp_path).returncode == 0
     assert load(tmp_path / "again").case_id.tolist() == [rows.case_id[1]]
+
+
+def test_a_line_number_is_never_broken_on_a_narrow_screen(tmp_path, open_page):
+    row = run(ms=10)
+    sources = [f"/{'a' * length}/model.py:1234" for length in range(25, 45)]
+    trials = [trial(row, f"Norm{index}", 2, source=source) for index, source in enumerate(sources)]
+    assert sweeper("report", store(tmp_path, [row], trials=trials), "--formats", "none").returncode == 0
+    page = open_page(tmp_path)
+    page.set_viewport_size({"width": 390, "height": 800})
+    lines_of_the_number = """codes => codes.map(code => {
+        const range = new Range(), text = code.lastChild;
+        range.setStart(text, text.length - 5);
+        range.setEnd(text, text.length);
+        return range.getClientRects().length;
+    })"""
+    assert page.locator(".trials code").evaluate_all(lines_of_the_number) == [1] * len(sources)

@@ -99,10 +99,17 @@ def _table(
         _say(f"The stock step took {span} ms beside these, so go by the speed-ups.", console)
     if any(trial.get("processes") == 1 for trial in trials):
         _say("Intervals assume the spread between processes; timing.processes=5 measures it.", console)
-    for trial in trials:
-        unchecked = "not checked" if trial.get("checked") == "none" else None
-        if text := trial.get("error") or trial.get("note") or unchecked:
+    remarks = [_remark(trial) for trial in trials]
+    if len(trials) > 1 and remarks[0] and len(set(remarks)) == 1:
+        return _say(f"Every trial: {printable(remarks[0], 300)}", console)
+    for trial, text in zip(trials, remarks, strict=True):
+        if text:
             _say(f"{subject(trial)}, {trial['how']}: {printable(text, 300)}", console)
+
+
+def _remark(trial: TrialRow) -> str | None:
+    unchecked = "not checked" if trial.get("checked") == "none" else None
+    return trial.get("error") or trial.get("note") or unchecked
 
 
 def _say(text: str, console: Console) -> None:
