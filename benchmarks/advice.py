@@ -31,8 +31,9 @@ _TEXT = "batch_size=4 seq_len=1024"
 _FOUR_LAYERS = f"{_TEXT} model.config.num_hidden_layers=4"
 _QWEN3_1_7B = "d_model=2048 model.config.intermediate_size=6144 model.config.num_attention_heads=16"
 MODELS = {
-    "gpt2": f"model=hf:gpt2 method=sdpa {_TEXT}",
-    "bert": "model=hf:bert method=sdpa batch_size=32 seq_len=512",
+    "gpt2": "model=hf:gpt2 method=sdpa batch_size=16 seq_len=1024",
+    "gpt2_small": f"model=hf:gpt2 method=sdpa {_TEXT}",  # the card waits for the host
+    "bert": "model=hf:bert method=sdpa batch_size=64 seq_len=512",
     "gemma2": f"model=hf:gemma2 {_FOUR_LAYERS}",
     "t5": "model=hf:t5 method=sdpa batch_size=32 seq_len=512",
     "mixtral": f"model=hf:mixtral method=sdpa {_TEXT} model.config.num_hidden_layers=2",
@@ -55,6 +56,16 @@ def timed_trials(out: Path) -> list[dict[str, Any]]:
         return []
     trials = sweeper.load(out, "trials").fillna({"site": "", "predicted_ms": 0.0})
     return trials[trials.status == "ok"].to_dict("records")
+
+
+def swaps_in_turns(out: Path) -> list[dict[str, Any]]:
+    """As each swap took turns with the stock step, which is how `advise` times its trials too."""
+    trials, rows = timed_trials(out), sweeper.load(out).set_index("swap")
+    for trial in trials:
+        share = rows.turns_ratio[trial["swap"]]
+        trial |= {"saved_ms": trial["step_ms"] * (1 - share), "speedup": 1 / share}
+        print(f"{trial['site']}: Liger saves {trial['saved_ms']:.3g} ms, {trial['speedup']:.3f}×")
+    return trials
 
 
 def llama_readings(advised: list[dict[str, Any]], swapped: list[dict[str, Any]]) -> list[Reading]:
@@ -89,7 +100,7 @@ def llama(folder: Path) -> list[Reading]:
         "profile.enabled=false",
         f"swap={swaps}",
     )
-    readings = llama_readings(timed_trials(folder / "advise"), timed_trials(folder / "liger"))
+    readings = llama_readings(timed_trials(folder / "advise"), swaps_in_turns(folder / "liger"))
     return [*readings, Reading("advise with empty caches, s", seconds, most=240)]
 
 

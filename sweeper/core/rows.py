@@ -63,6 +63,7 @@ class _Times(TypedDict, total=False):
     calls_per_sample: Annotated[Int, Column("", "Calls that one sample is the mean of")]
     turns_low: Annotated[Float, Column("", "A swap's time over the stock step's, in turns: low end")]
     turns_high: Annotated[Float, Column("", "High end of that 95% interval")]
+    turns_ratio: Annotated[Float, Column("", "The median that this interval lies round")]
     tokens: Annotated[Int, Column("", "Tokens, or other units, in one call")]
     tokens_per_s: Annotated[Float, Column("1/s", "`tokens` over the median")]
     unit: Annotated[Str, Column("", "What `tokens` counts; null for tokens")]

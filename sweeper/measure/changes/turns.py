@@ -57,6 +57,7 @@ def of_swap(stock: Step, swapped: Step, job: Job, device: torch.device) -> Resul
         swapped.enter()
     saving = trials.saving([rounds], "wall", job.device)
     return {
+        "turns_ratio": 1 - saving["saved_ms"] / saving["step_ms"],
         "turns_low": 1 - saving["saved_high_ms"] / saving["step_ms"],
         "turns_high": 1 - saving["saved_low_ms"] / saving["step_ms"],
     }

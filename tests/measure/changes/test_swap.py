@@ -162,6 +162,8 @@ def test_swaps_through_the_command(tmp_path):
     trials = load(tmp_path / "out", "trials").set_index("swap")
     quick = trials.loc["dawdle=mine.quick"]
     assert quick.saved_low_ms > 0 and quick.saved_ms > 40 and quick.run_id == rows.run_id[""]
+    turns = rows.loc["dawdle=mine.quick"]
+    assert turns.turns_low < turns.turns_ratio < min(turns.turns_high, 0.5)
     assert trials.status["dawdle=mine.wrong"] == "incorrect" and "promised" in done.stdout
 
     (tmp_path / "mine.py").write_text(MINE.replace("1.5", "1"))
