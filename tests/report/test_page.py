@@ -89,8 +89,9 @@ def test_totals_settings_training_parts_and_wrong_times(tmp_path, open_page):
     )
     assert column(page, "<b>images/s")[0] == "2,048,000" and column(page, "backward ms") == ["0.500"] * 4
     assert "incorrect\t0.100" in page.locator(".row.failed").inner_text()
-    page.set_viewport_size({"width": 700, "height": 1000})
+    page.set_viewport_size({"width": 1030, "height": 700})  # A4 on its side
     page.emulate_media(media="print")
+    assert page.evaluate("getComputedStyle(document.getElementById('results')).page") == "wide"
     assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
 
 
