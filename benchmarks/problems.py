@@ -5,6 +5,7 @@ lays them out, and sweeps them into FOLDER. For ten of them it sets the modelled
 """
 
 import itertools
+import os
 import random
 import statistics
 import sys
@@ -62,8 +63,9 @@ def counted_bytes(rows: pd.DataFrame, folder: Path) -> None:
 
 if __name__ == "__main__":
     problems, folder = (Path(word) for word in sys.argv[1:])
-    files = random.Random(SEED).sample(sorted(map(str, problems.glob("level[123]/*.py"))), DRAWN)
+    files = random.Random(SEED).sample(sorted(map(os.path.relpath, problems.glob("level[123]/*.py"))), DRAWN)
     rows = sweeper.sweep([f"model={','.join(files)}", *SETTINGS.split(), f"out={folder}"], quiet=True)
+    rows = rows.sort_values("model", key=lambda names: names.map(files.index), kind="stable")
     print(rows.device_name[0])
     status = judge(coverage(rows))
     counted_bytes(rows, folder)
