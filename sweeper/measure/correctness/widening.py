@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -35,12 +35,18 @@ def widened(root: Any, wider: Wider) -> Iterator[None]:
         yield
 
 
+def _casts_up(func: Any, values: Sequence[Any]) -> bool:
+    names_a_wide_type = any(value is torch.float32 or value is torch.float64 for value in values)
+    return func in (Tensor.float, Tensor.double) or (func is Tensor.to and names_a_wide_type)
+
+
 class Widening(TorchFunctionMode):
     """For the narrow types that the code asks for as it runs: by casts, `dtype=` arguments and autocast."""
 
-    def __init__(self, wider: Wider, device: torch.device) -> None:
+    def __init__(self, wider: Wider, device: torch.device, from_16_bits: Sequence[Tensor] = ()) -> None:
         super().__init__()
         self.wider, self.device = wider, device
+        self._from_16_bits = {id(tensor): tensor for tensor in from_16_bits}
 
     def _wide(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -51,6 +57,9 @@ class Widening(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        # As the code was written this cast made a copy, which it may go on to overwrite.
+        if args and id(args[0]) in self._from_16_bits and _casts_up(func, [*args, *kwargs.values()]):
+            args = (args[0].clone(), *args[1:])
         if func in _CASTS:
             return args[0].to(self._wide(_CASTS[func]))
         # A write must reach the tensor itself, and a question about it must get its own answer.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import itertools
+import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 from sweeper.core import sources
 from sweeper.core.errors import Refused, one_line
 from sweeper.measure.correctness.judge import Limits, value_gaps
-from sweeper.measure.correctness.widening import FROM_32_BITS, Widening
+from sweeper.measure.correctness.widening import FROM_16_BITS, FROM_32_BITS, Widening
 from sweeper.measure.extraction.calls import outputs_of
 from sweeper.measure.extraction.unpacking import Unpacker
 from sweeper.measure.internals import tree_map_only
@@ -32,8 +33,10 @@ METHODS = ("eager", "compiled", "mine")
 _copies = itertools.count()
 
 
-def build(case: Case, folder: str, run_as: str) -> Workload:
+def build(case: Case, folder: str, run_as: str, scale: float = 1) -> Workload:
     """`run_as` is the name of the case's dtype. `folder` is the extracted one, or its conf/model."""
+    if type(scale) not in (int, float) or not 0 < scale < math.inf:
+        raise Refused(f"model.scale must be a number above 0; got {scale!r}")
     place = Path(folder)
     if place.parts[-2:] == ("conf", "model"):
         place = place.parents[1]
@@ -44,6 +47,8 @@ def build(case: Case, folder: str, run_as: str) -> Workload:
         raise Skip(f"{place} has no {case.method}.py")
     file = "original" if case.method in ("eager", "compiled") else case.method
     call, args, kwargs = load(place, saved, file, case.device)
+    if scale != 1:
+        _scale_inputs((args, kwargs), scale)
     if case.method == "compiled":
         call.function = torch.compile(call.function, dynamic=False)
     workload = Workload(call, args, kwargs=kwargs, sizes={"shapes": saved["shapes"]})
@@ -53,6 +58,14 @@ def build(case: Case, folder: str, run_as: str) -> Workload:
             once = functools.cache(lambda: _try_other_weights(place, saved, file, case))
             workload.check = lambda _: once()
     return workload
+
+
+def _scale_inputs(arguments: Any, scale: float) -> None:
+    """By storage, so that memory which several of them share is scaled once."""
+    given = [each for each in tensors_in(arguments).values() if not isinstance(each, nn.Parameter)]
+    floats = [each for each in given if each.is_floating_point() and each.element_size() > 1]
+    for tensor in {each.untyped_storage().data_ptr(): each for each in floats}.values():
+        tensor.new_empty(0).set_(tensor.untyped_storage()).mul_(scale)
 
 
 def _widened(call: Call) -> Call:
@@ -164,7 +177,8 @@ def in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
         found = tensors_in((args, kwargs)).values()
         device = next((each.device for each in found if each.is_cuda), torch.device("cpu"))
         args, kwargs = tree_map_only(Tensor, widen, (args, kwargs))
-        with torch.compiler.set_stance("force_eager"), Widening(FROM_32_BITS, device):
+        from_16_bits = [copy for given, copy in wide.values() if given.dtype in FROM_16_BITS]
+        with torch.compiler.set_stance("force_eager"), Widening(FROM_32_BITS, device, from_16_bits):
             result = function(*args, **kwargs)
         for given, copy in wide.values():
             if not torch.equal(given, written := copy.detach().to(given.dtype)):

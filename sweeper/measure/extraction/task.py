@@ -170,7 +170,7 @@ class Extraction:
         facts = []
         fault = proof.reference_fault()
         if fault and code_of(fault) is Code.WEAK_CHECK:  # no other oracle would see more in these values
-            facts.append(f"On the recorded values, {fault}.")
+            facts.append(f"On the recorded values, {fault}, such as larger ones with model.scale=30.")
         elif fault:
             (self.scratch / "reference.py").unlink()
             facts.append(f"Methods are checked against `eager`, as float64 cannot judge this code: {fault}")

@@ -45,6 +45,7 @@ class About:
             "methods": list(replay.METHODS),
             "folder": "_here_",
             "run_as": "${dtype.name}",
+            "scale": 1,
             "_sweeper_": runner,
         }
         # The dtype's group is composed after the model's, so only a grid can choose it from here.

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DEVICE, USER, error
+from helpers import DEVICE, QUICK, USER, error, sweeper
 
+from sweeper import load
 from sweeper.analyze.step.targets import candidates
 from sweeper.core.errors import Refused
 from sweeper.measure import build
@@ -201,3 +202,33 @@ def test_values_that_would_hide_a_mistake_are_named_and_keep_the_reference(extra
     edit(tmp_path / "mine.py", "return 1e4", "return 2e4")
     with pytest.raises(Incorrect):
         checked(tmp_path, backward=False)
+
+
+def test_larger_inputs_show_a_cap_that_was_left_out(tmp_path):
+    """The GPT's cap overwrites its fp32 copy of the logits, which in float64 must be a copy too."""
+    words = ["dtype=bf16", "phase=forward", "timer=wall", f"device={DEVICE}", "formats=[]", *QUICK]
+    for command in (
+        ["model=dense_gpt", "model.n_layer=1", "seq_len=16", *words, "out=gpt"],
+        ["extract", "gpt", "cap_logits", "--to", "cap", "--no-draft"],
+    ):
+        done = sweeper(*command, cwd=tmp_path)
+        assert done.returncode == 0, done.stdout + done.stderr
+    assert "model.scale=30" in done.stdout
+    (tmp_path / "cap" / "mine.py").write_text("def forward(logits):\n    return logits.float()\n")
+    piece = ["--config-dir", "cap/conf", "model=cap_logits", "method=eager,mine", "model.scale=1,30"]
+    sweeper(*piece, *words, "profile.enabled=false", "out=piece", cwd=tmp_path)
+    rows = load(tmp_path / "piece").sort_values(["model.scale", "method"])
+    assert list(rows.status) == ["ok", "ok", "ok", "incorrect"]
+    assert list(rows.checked[:3]) == ["none", "none", "reference"]
+
+
+def test_shared_memory_is_scaled_once_and_weights_not_at_all():
+    x, ids, weight = torch.ones(4, 2, requires_grad=True), torch.arange(3), torch.nn.Parameter(torch.ones(2))
+    replay._scale_inputs(((x, x.detach()[1:].T, ids), {"weight": weight}), 3)
+    assert set(x.flatten().tolist()) == {3} and ids.tolist() == [0, 1, 2] and weight.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("scale", [0, "big", True, float("nan")])
+def test_a_bad_scale_is_refused(scale):
+    with pytest.raises(Refused, match=r"model\.scale must be"):
+        replay.build(Case("mine", torch.float32, PLACE, None, None, None), "any", "fp32", scale)
