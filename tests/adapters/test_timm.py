@@ -1,7 +1,8 @@
 import pytest
 import torch
-from helpers import error
+from helpers import QUICK, error, sweeper
 
+from sweeper import load
 from sweeper.adapters import timm as adapter
 from sweeper.core.errors import Refused
 
@@ -28,3 +29,13 @@ def test_a_model_of_fixed_size_is_built_for_the_image(build):
 def test_a_misspelt_name_is_refused():
     with pytest.raises(Refused, match="did you mean 'timm:resnet50'"):
         adapter.describe("timm:resnet5O", {})
+
+
+def test_the_command_runs_a_small_resnet_in_both_phases(tmp_path):
+    words = ["model=timm:resnet50", "model.image_size=32", "batch_size=2", "dtype=fp32", "device=cpu"]
+    done = sweeper(*words, "phase=forward,train_step", "formats=[]", "out=o", *QUICK, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = load(tmp_path / "o").set_index("phase")
+    assert list(rows.status) == ["ok", "ok"] and rows.roof_pct.notna().all()
+    # ResNet-50 takes 4.09 G multiply-adds for an image of 224 × 224, which has 49 times the pixels.
+    assert rows.flops["forward"] == pytest.approx(2 * 2 * 4.09e9 / 49, rel=0.05)
