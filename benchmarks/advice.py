@@ -107,7 +107,7 @@ def llama(folder: Path) -> list[Reading]:
 def models(folder: Path, names: list[str]) -> list[Reading]:
     lines, errors, advised = [], [], 0
     for name in names:
-        run(folder / name, "advise", *MODELS[name].split())
+        run(folder / name, "advise", *MODELS[name].split(), "timing.budget_s=0.25")
         trials = timed_trials(folder / name)
         advised += bool(trials)
         ours = max((trial["speedup"] for trial in trials if trial["applied"]), default=1)
