@@ -60,7 +60,9 @@ def timed_trials(out: Path) -> list[dict[str, Any]]:
 
 def swaps_in_turns(out: Path) -> list[dict[str, Any]]:
     """As each swap took turns with the stock step, which is how `advise` times its trials too."""
-    trials, rows = timed_trials(out), sweeper.load(out).set_index("swap")
+    if not (trials := timed_trials(out)):
+        return []
+    rows = sweeper.load(out).set_index("swap")
     for trial in trials:
         share = rows.turns_ratio[trial["swap"]]
         trial |= {"saved_ms": trial["step_ms"] * (1 - share), "speedup": 1 / share}
