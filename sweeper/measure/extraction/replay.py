@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import importlib
 import itertools
-import math
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -16,7 +15,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from sweeper.core import sources
+from sweeper.core import sources, values
 from sweeper.core.errors import Refused, one_line
 from sweeper.measure.correctness.judge import Limits, value_gaps
 from sweeper.measure.correctness.widening import FROM_16_BITS, FROM_32_BITS, Widening
@@ -35,8 +34,7 @@ _copies = itertools.count()
 
 def build(case: Case, folder: str, run_as: str, scale: float = 1) -> Workload:
     """`run_as` is the name of the case's dtype. `folder` is the extracted one, or its conf/model."""
-    if type(scale) not in (int, float) or not 0 < scale < math.inf:
-        raise Refused(f"model.scale must be a number above 0; got {scale!r}")
+    scale = values.number("model.scale", scale)
     place = Path(folder)
     if place.parts[-2:] == ("conf", "model"):
         place = place.parents[1]
