@@ -21,7 +21,7 @@ from sweeper.core.rows import Result
 from sweeper.core.schema import computed
 from sweeper.measure import watched_case
 from sweeper.measure.changes import switch
-from sweeper.measure.changes.swap import SwappedWorkload, checked_rows
+from sweeper.measure.changes.swap import SwappedWorkload
 from sweeper.measure.seeds import seed_everything
 from sweeper.measure.step import Options, Step
 from sweeper.measure.training import DefaultLoss, TrainingOptions, TrainingStep, default_optimizer
@@ -54,10 +54,12 @@ def build(job: Job, method: str, device: torch.device, read: set[str] | None = N
         watched_case.make_traceable(case, read)
     if not isinstance(workload, Workload):
         raise TypeError(f"{job.target} must return a sweeper.Workload, not {type(workload).__name__}")
+    if workload.reference is None:  # so that only a swap or a trial has rows without one
+        workload.check_rows = None
     if not functions:
         return workload
     given = {each.name: getattr(workload, each.name) for each in fields(Workload)}
-    given |= dict.fromkeys(("reference", "check", "check_rows")) | {"stock_rows": checked_rows(workload)}
+    given |= dict.fromkeys(("reference", "check"))
     return SwappedWorkload(**given, functions=functions, stock_step=partial(stock_step, job, method, device))
 
 

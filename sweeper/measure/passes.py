@@ -119,8 +119,6 @@ class Passes:
         phase = Phase(name, step, job, self.report, self.device, self.machine)
         checker = Checker(step, job.tolerance, job.seed, is_fresh=is_fresh)
         checker.baseline_gradients = name not in self.oracle_fails
-        if isinstance(workload, SwappedWorkload):
-            checker.stock_rows = workload.stock_rows
         with self._noting_sources():
             phase.check(workload, checker, partial(self._first_method, name))
         if isinstance(workload, SwappedWorkload):

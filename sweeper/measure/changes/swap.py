@@ -12,11 +12,6 @@ from sweeper.measure.step import Step
 from sweeper.workload import Workload
 
 
-def checked_rows(stock: Workload) -> int | None:
-    """How many rows to compare a change on, if its outputs are too large to compare whole."""
-    return None if stock.reference is None else stock.check_rows
-
-
 class _Replacement:
     """It may call the site itself, to wrap it or to fall back on it, and then gets the stock code."""
 
@@ -47,7 +42,6 @@ class SwappedWorkload(Workload):
     functions: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # by site
     stock_step: Any = None  # builds another, for a phase
     _placed: dict[tuple[str, str], _Replacement] = field(default_factory=dict)  # by phase and site
-    stock_rows: int | None = None
 
     def swapped(self, step: Step, phase: str) -> Step:
         codes, switch = site_codes(self.stock_step(phase)), Switch()

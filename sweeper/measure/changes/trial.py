@@ -20,7 +20,6 @@ from sweeper.core.notes import Code, code_of
 from sweeper.core.trials import TrialRow
 from sweeper.measure import build, compiling, device, internals
 from sweeper.measure.changes import applied, switch, turns
-from sweeper.measure.changes.swap import checked_rows
 from sweeper.measure.channel import Reporter, Send, failure
 from sweeper.measure.correctness.check import Checker
 from sweeper.measure.process_settings import ProcessSettings
@@ -69,7 +68,7 @@ class _Trier:
         settings = ProcessSettings()
         workload = build.build(self.job, self.method, self.device)
         settings.put_back()
-        return replace(workload, reference=None, check=None, check_rows=checked_rows(workload))
+        return replace(workload, reference=None, check=None)
 
     def _stock(self, workload: Workload | None = None) -> Step:
         step = build.step_of(self.job, workload or self._workload(), self.phase, self.device, compile=False)
@@ -95,7 +94,7 @@ class _Trier:
         changed = self._changed(workload, parts)
         compiling.reset()
         graphs, failed = internals.compiled_graphs(), internals.failed_compilations()[0]
-        checker = Checker(changed, self.job.tolerance, self.job.seed, stock_rows=workload.check_rows)
+        checker = Checker(changed, self.job.tolerance, self.job.seed)
         if self.job.check != "off":
             changed.enter()
             checker.run(workload, self._stock)

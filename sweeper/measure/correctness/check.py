@@ -50,7 +50,6 @@ class Checker:
     first_call_s: float | None = None
     _own_check: Check | None = None
     _comparison: Comparison | None = None
-    stock_rows: int | None = None  # where the oracle is the stock model: the `check_rows` of its reference
 
     def run(self, workload: Workload, first_method: Callable[[], Step | None]) -> None:
         step, self._own_check = self.step, workload.check
@@ -69,9 +68,7 @@ class Checker:
         for path in ours.surface:
             if has_nan(ours.outputs[path]):
                 raise Incorrect(f"{output_name(path)} has NaN values, or entries that were never written")
-        if sum(map(nbytes, ours.outputs.values())) > _MOST_COMPARED and (
-            some := self._pick_rows(self.stock_rows)
-        ):
+        if some := self._rows_if_large(workload, ours):
             del ours
             trial = replace(trial, rows=some, with_loss=False, whole_oracle=True)
             ours, self.is_fresh = observe(step, trial), False
@@ -183,6 +180,14 @@ class Checker:
             self.columns.setdefault("rel_error", float(error))
             if not error <= self.tolerance:
                 raise Incorrect(f"the model's own check gave error {error:.2e}, over {self.tolerance:g}")
+
+    def _rows_if_large(self, workload: Workload, ours: Observation) -> list[int] | None:
+        """A swap or a trial has the stock model in the reference's place, and keeps its `check_rows`."""
+        if workload.reference is not None or workload.check_rows is None:
+            return None
+        if sum(map(nbytes, ours.outputs.values())) <= _MOST_COMPARED:
+            return None
+        return self._pick_rows(workload.check_rows)
 
     def _pick_rows(self, count: int | None) -> list[int] | None:
         """The last row, where offsets overflow, then the first, then random ones."""

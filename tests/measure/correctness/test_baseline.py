@@ -166,10 +166,10 @@ def test_only_outputs_that_are_too_large_are_compared_on_some_rows(phase, monkey
         if wrong_row is not None:
             scale[wrong_row] = 1.5
         act = function(torch.sin, lambda x, dy: slope * dy * x.cos())
-        return Workload(lambda x: act(layer(x)) * scale, (torch.randn(8, 32),))
+        return Workload(lambda x: act(layer(x)) * scale, (torch.randn(8, 32),), check_rows=2)
 
     def judged(**faults):
-        return verdict(built(**faults), built(), phase=phase, stock_rows=2)
+        return verdict(built(**faults), built(), phase=phase)
 
     assert "off by" in judged(wrong_row=3).error
     monkeypatch.setattr(check, "_MOST_COMPARED", 0)
