@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,14 +17,14 @@ from sweeper.measure.correctness.gradient_names import Names, own_names, paramet
 from sweeper.measure.correctness.new_values import Change
 from sweeper.measure.correctness.observation import ARGUMENT, Observation, paired
 from sweeper.measure.correctness.poison import poisoned
-from sweeper.measure.correctness.widening import Widening, Wider, widened
+from sweeper.measure.correctness.widening import FROM_16_BITS, Widening, Wider, widened
 from sweeper.measure.device import synchronize
 from sweeper.measure.gradients import leaves_of, random_like
 from sweeper.measure.seeds import random_state, seed_everything
 from sweeper.measure.state import Layout, Values, differing, same
 from sweeper.measure.step import Step
 from sweeper.measure.structure import Path, leaves, tensors_in
-from sweeper.measure.tensors import clone
+from sweeper.measure.tensors import clone, tensors
 from sweeper.measure.training import NOTHING_TO_TRAIN, TrainingStep
 from sweeper.workload import Skip
 
@@ -64,11 +64,16 @@ def observe(step: Step, trial: Trial, in_place: bool = False) -> Observation:
         saved.restore()
 
 
-def observe_oracle(step: Step, trial: Trial, like: Observation, wider: Wider | None = None) -> Observation:
-    """On its own copies of the inputs and of the output gradients that `like` was given."""
+def observe_oracle(
+    step: Step, trial: Trial, like: Observation, wider: Wider | None = None, writes: Collection[Path] = ()
+) -> Observation:
+    """On its own copies of the inputs and of the output gradients that `like` was given.
+
+    `writes` are the arguments that it overwrites when it is not widened.
+    """
     step.enter()
     step.reset()
-    return _Call(step.twin(), trial).of_oracle(like, wider)
+    return _Call(step.twin(), trial).of_oracle(like, wider, writes)
 
 
 class _Call:
@@ -104,7 +109,7 @@ class _Call:
             teach.learn(step, given, layout, spoils)
         return seen
 
-    def of_oracle(self, like: Observation, wider: Wider | None) -> Observation:
+    def of_oracle(self, like: Observation, wider: Wider | None, writes: Collection[Path]) -> Observation:
         step, trial = self.step, self.trial
         with ExitStack() as stack:
             stack.enter_context(
@@ -113,8 +118,11 @@ class _Call:
             mode: AbstractContextManager[Any] = nullcontext()
             if wider is not None:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
+                # Once widened, `.to(x.dtype)` looks like a cast up, and a copy there would lose a write.
+                read = [leaf for path, leaf in leaves(step.arguments).items() if path not in writes]
+                from_16_bits = [each for each in tensors(read) if each.dtype in FROM_16_BITS]
                 stack.enter_context(widened((step.fn, step.arguments, step.options.loss), wider))
-                mode = Widening(wider, self.device)
+                mode = Widening(wider, self.device, from_16_bits)
             rows = trial.rows if trial.whole_oracle else None
             seen = self._forward(leaves(clone(step.arguments)), rows, mode, in_place=False)
             if trial.rows is not None and not trial.whole_oracle:

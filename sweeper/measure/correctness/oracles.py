@@ -66,7 +66,7 @@ class Oracle:
         if self.wider is None:
             return Expected(baseline)
         trial = trial if self.gradients else replace(trial, gradients=False)
-        exact = observe_oracle(self.step, trial, like, self.wider)
+        exact = observe_oracle(self.step, trial, like, self.wider, baseline.written)
         return Expected(exact, gaps_between(baseline, exact))
 
 

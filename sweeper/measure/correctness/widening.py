@@ -40,13 +40,21 @@ def _casts_up(func: Any, values: Sequence[Any]) -> bool:
     return func in (Tensor.float, Tensor.double) or (func is Tensor.to and names_a_wide_type)
 
 
+def _memory(tensor: Tensor) -> int:
+    """The same for a tensor and its views."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # it has no storage, as a sparse tensor or one under vmap
+        return id(tensor)
+
+
 class Widening(TorchFunctionMode):
     """For the narrow types that the code asks for as it runs: by casts, `dtype=` arguments and autocast."""
 
     def __init__(self, wider: Wider, device: torch.device, from_16_bits: Sequence[Tensor] = ()) -> None:
         super().__init__()
         self.wider, self.device = wider, device
-        self._from_16_bits = {id(tensor): tensor for tensor in from_16_bits}
+        self._from_16_bits = {_memory(tensor): tensor for tensor in from_16_bits}
 
     def _wide(self, value: Any) -> Any:
         if isinstance(value, torch.dtype):
@@ -58,7 +66,7 @@ class Widening(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         # As the code was written this cast made a copy, which it may go on to overwrite.
-        if args and id(args[0]) in self._from_16_bits and _casts_up(func, [*args, *kwargs.values()]):
+        if _casts_up(func, [*args, *kwargs.values()]) and _memory(args[0]) in self._from_16_bits:
             args = (args[0].clone(), *args[1:])
         if func in _CASTS:
             return args[0].to(self._wide(_CASTS[func]))

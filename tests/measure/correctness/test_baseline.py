@@ -178,3 +178,30 @@ def test_only_outputs_that_are_too_large_are_compared_on_some_rows(phase, monkey
     assert "only 2 of the batch's rows" in right.notes["some_rows_checked"]
     assert "off by" in judged(wrong_row=0).error and "off by" in judged(wrong_row=7).error
     assert ("gradient" in (judged(slope=1.1).error or "")) == (phase != "forward")
+
+
+@pytest.mark.parametrize("phase", ["forward", "forward_backward"])
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[:, :24]], ids=["whole", "view"])
+def test_a_baseline_may_overwrite_its_fp32_copy_of_an_argument(part, phase):
+    def built(square):
+        torch.manual_seed(0)
+        return Workload(square, (torch.randn(8, 32).bfloat16(),))
+
+    def judged(gain):
+        baseline = built(lambda x: (part(x).float().mul_(3) * part(x)).to(x.dtype))
+        return verdict(built(lambda x: gain * part(x).square()), baseline, phase=phase, **BF16)
+
+    right = judged(3)
+    assert right.checked == "first_method" and not right.notes
+    assert 0 < right.columns["baseline_error"] < 1e-2
+    assert "off by" in judged(3.3).error
+
+
+def test_a_cast_to_the_type_that_an_argument_has_still_lets_it_be_written():
+    def built():
+        torch.manual_seed(0)
+        inputs = torch.randn(8, 32).bfloat16(), torch.randn(8, 32).bfloat16()
+        return Workload(lambda x, residual: residual.to(x.dtype).add_(x).sin(), inputs)
+
+    found = verdict(built(), built(), **BF16)
+    assert found.checked == "first_method" and found.columns["baseline_error"] > 0
