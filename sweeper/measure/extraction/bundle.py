@@ -37,6 +37,7 @@ class Code:
         self._imported: dict[str, tuple[str, bool]] = {}  # by statement: its module, and whether it is needed
         self._statements: dict[str, str] = {}
         self._constants: list[str] = []
+        self._annotations: dict[str, tuple[str, bool]] = {}  # by name: its import, and whether that may run
         self._names: dict[Any, tuple[str, Any]] = {}
         self._taken = {ENTRY, TABLE, "torch", "suppress", "annotations"}
         self._import("torch", torch, "torch", None, needed=True)
@@ -51,13 +52,27 @@ class Code:
         imports = ["from __future__ import annotations", ""]
         spare = [s for s, (module, needed) in self._imported.items() if not needed and not is_at_hand(module)]
         imports += ["from contextlib import suppress"] * bool(spare)
-        imports += sorted((s for s in self._imported if s not in spare), key=lambda s: (s[0] == "f", s))
+        at_hand, unloaded = self._annotation_imports()
+        plain = {s for s in self._imported if s not in spare} | at_hand
+        if unloaded:
+            plain.add("from typing import TYPE_CHECKING")
+        imports += sorted(plain, key=lambda s: (s[0] == "f", s))
+        if unloaded:
+            imports += ["\nif TYPE_CHECKING:", *(f"    {statement}" for statement in sorted(unloaded))]
         for statement in spare:
             imports.append(
                 f"\nwith suppress(ImportError):  # the recorded call does not use it\n    {statement}"
             )
         head = "\n\n".join(filter(None, ["\n".join(imports), "\n".join(self._constants)]))
         return "\n\n\n".join([head, *self.blocks]) + "\n"
+
+    def _annotation_imports(self) -> tuple[set[str], set[str]]:
+        """Those that work anywhere, and those for linters alone: an annotation adds no dependency."""
+        at_hand, unloaded = set[str](), set[str]()
+        for name, (statement, is_safe) in self._annotations.items():
+            if name not in self._taken:
+                (at_hand if is_safe else unloaded).add(statement)
+        return at_hand, unloaded
 
     def fresh(self, wish: str) -> str:
         base = re.sub(r"[^0-9A-Za-z_]+", "_", wish)
@@ -120,8 +135,7 @@ class Code:
         if dot:  # a method
             self.blocks.append(f"{name} = {self.name(getattr(sys.modules[module], outer), outer)}.{rest}")
             return
-        statement = f"from {module} import {member}" if member else f"import {module}"
-        statement += "" if name == (member or module) else f" as {name}"
+        statement = _statement(name, module, member)
         self._names[id(value)], self._statements[name] = (name, value), statement
         self._imported[statement] = module, needed
 
@@ -154,6 +168,8 @@ class Code:
                 self.mentioned.add(node.value)
             elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and is_function:
                 self._without_super(source, node, cells.get("__class__"))
+        for each in source.annotation_names() - vars(builtins).keys():
+            self._annotations.setdefault(each, _annotation_import(each, space))
         self.blocks.append(f"{comment(origin(value, source))}\n{source.text()}")
 
     def _fix_defaults(self, source: Source, function: FunctionType, known: dict[str, Any]) -> None:
@@ -188,6 +204,24 @@ class Code:
             arguments = source.node.args.posonlyargs + source.node.args.args
             opening = source.data.index(b"(", source.end(call.func)) + 1
             source.replace(source.start(call), opening, f"{name}({arguments[0].arg}, ")
+
+
+def _statement(name: str, module: str, member: str | None) -> str:
+    statement = f"from {module} import {member}" if member else f"import {module}"
+    return statement if name == (member or module) else f"{statement} as {name}"
+
+
+def _annotation_import(name: str, space: dict[str, Any]) -> tuple[str, bool]:
+    """The import of a name that an annotation uses, and whether it works wherever sweeper runs."""
+    value = space.get(name)
+    home: tuple[str, str | None] | None = home_of(value, name, space) if value is not None else None
+    if isinstance(value, ModuleType):
+        home = value.__name__, None
+    if home and "." not in (home[1] or "") and is_at_hand(home[0]):
+        return _statement(name, *home), True
+    # Its own module has it, if only under TYPE_CHECKING. A file's module can have any name.
+    module = re.sub(r"[^\w.]|\b(?=\d)", "_", space.get("__name__", "__main__"))
+    return _statement(name, module, name), False
 
 
 def _inner(value: Any) -> FunctionType | None:

@@ -7,6 +7,7 @@ import dis
 import inspect
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from types import CodeType
 from typing import Any
 
@@ -57,6 +58,19 @@ class Source:
             skipped = getattr(node, "annotation", None), getattr(node, "returns", None)
             stack += reversed([child for child in ast.iter_child_nodes(node) if child not in skipped])
 
+    def annotation_names(self) -> set[str]:
+        """Those that it does not define itself."""
+        used: set[str] = set()
+        own = set()
+        for node in self.nodes():
+            for annotation in filter(None, (getattr(node, key, None) for key in ("annotation", "returns"))):
+                used.update(_named_in(annotation))
+            if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+                own.add(node.id)
+            elif hasattr(node, "name"):  # a definition, an import or a type parameter
+                own.add(getattr(node, "asname", None) or node.name)
+        return used - own
+
     def outside_names(self) -> list[ast.Name]:
         """Each use of a global or of a closure's variable."""
         module = ast.fix_missing_locations(_WithoutNonlocal().visit(ast.parse(self.data)))
@@ -75,6 +89,19 @@ class _WithoutNonlocal(ast.NodeTransformer):
         if any(isinstance(each, ast.Nonlocal) for each in node.body):
             raise Refused(f"{node.name} changes a variable of the function around it")
         return node
+
+
+def _named_in(annotation: ast.AST) -> Iterator[str]:
+    if isinstance(annotation, ast.Name):
+        yield annotation.id
+    elif isinstance(annotation, ast.Constant) and isinstance(annotation.value, str):
+        with suppress(SyntaxError, ValueError):  # any text is allowed there
+            yield from _named_in(ast.parse(annotation.value, mode="eval"))
+    elif isinstance(annotation, ast.Subscript) and ast.unparse(annotation.value).endswith("Literal"):
+        yield from _named_in(annotation.value)
+    else:
+        for child in ast.iter_child_nodes(annotation):
+            yield from _named_in(child)
 
 
 def _loaded(code: CodeType) -> set[str]:

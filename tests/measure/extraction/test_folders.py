@@ -1,6 +1,9 @@
 """Folders written in this process, and held to the model that they came from."""
 
 import itertools
+import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -15,6 +18,7 @@ from sweeper.measure.correctness.check import Checker
 from sweeper.measure.correctness.distance import Incorrect
 from sweeper.measure.counting.step_graph import record_ops
 from sweeper.measure.extraction import replay, task, texts
+from sweeper.measure.extraction.bundle import Code
 from sweeper.measure.extraction.source import comment
 from sweeper.measure.step import Step
 from sweeper.plan.grid import plan
@@ -232,3 +236,42 @@ def test_shared_memory_is_scaled_once_and_weights_not_at_all():
 def test_a_bad_scale_is_refused(scale):
     with pytest.raises(Refused, match=r"model\.scale must be"):
         replay.build(Case("mine", torch.float32, PLACE, None, None, None), "any", "fp32", scale)
+
+
+ANNOTATED = """
+from __future__ import annotations
+import typing as t
+from typing import TYPE_CHECKING, Literal, Optional
+from torch import Tensor, nn
+from yaml import Node
+
+if TYPE_CHECKING:
+    from not_installed import Cache
+
+class Settings: ...
+
+def helper(x: "Tensor", how: Literal["fast"] = "fast") -> t.Any:
+    return x if isinstance(x, Tensor) else None
+
+def site(x: Tensor, cache: Optional[Cache] = None, node: Node | Settings | None = None) -> tuple[Tensor]:
+    layer: nn.Module | None = None
+    return layer or helper(x)
+"""
+
+
+def test_annotations_are_imported_and_add_no_dependency(tmp_path):
+    (tmp_path / "annotated.py").write_text(ANNOTATED)
+    code = Code({})
+    code.entry(runpy.run_path(str(tmp_path / "annotated.py"), run_name="2 odd-names")["site"])
+    (tmp_path / "mine.py").write_text(code.text())
+    linted = subprocess.run(
+        [sys.executable, "-m", "ruff", "check", "--isolated", "--select=F811,F821", tmp_path / "mine.py"],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+    )
+    assert linted.returncode == 0, linted.stdout + linted.stderr
+    copied = runpy.run_path(str(tmp_path / "mine.py"))
+    assert copied["forward"](x := torch.ones(2)) is x and copied["nn"] is torch.nn
+    assert not {"Cache", "Node", "Settings"} & copied.keys() and "import fast" not in code.text()
+    assert not code.needs and not code.captured
