@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import PurePath
@@ -70,6 +71,24 @@ def ranked(results: Results, device: str, timer: str) -> list[Series]:
     return sorted(
         series, key=lambda each: (age.get(each.rows[0]["version"] or "", 0), -each.wins / len(each.rows))
     )
+
+
+class Advice:
+    """The advice in one table. What several rows share is said once, in a note below them."""
+
+    def __init__(self, targets: Iterable[Target]) -> None:
+        counts = Counter(filter(None, (target.get("advice") for target in targets)))
+        shared = [advice for advice, count in counts.items() if count > 1]
+        self._numbers = {advice: number for number, advice in enumerate(shared, 1)}
+        self.notes = [f"Note {number}: {advice}" for advice, number in self._numbers.items()]
+
+    def own(self, target: Target) -> str:
+        advice = target.get("advice") or ""
+        return "" if advice in self._numbers else advice
+
+    def mark(self, target: Target) -> str:
+        number = self._numbers.get(target.get("advice") or "")
+        return f" (note {number})" if number else ""
 
 
 def share(reach: Reach) -> str:

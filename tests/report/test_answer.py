@@ -210,3 +210,17 @@ def test_a_remark_on_every_trial_is_said_once(tmp_path):
     show_swaps(store(tmp_path, [row], trials=trials), console)
     printed = console.export_text()
     assert printed.count("only one row") == 1 and "Every trial: only one row" in printed
+
+
+def test_advice_that_targets_share_is_said_once(tmp_path, shown):
+    row = run(ms=10)
+    advice = {"first": "Fuse it.", "second": "Tile it.", "third": "Fuse it."}
+    targets = [target(row, name, 30 - n, rank=n, advice=advice[name]) for n, name in enumerate(advice, 1)]
+    table, _, answer = shown(store(tmp_path, [row], targets=targets), full=True).partition("In short")
+    assert [part.count(line) for part in (table, answer) for line in ("Fuse it.", "Tile it.")] == [1] * 4
+    assert "Note 1: Fuse it." in table
+    assert [line.count("(note 1)") for name in advice for line in table.splitlines() if name in line] == [
+        1,
+        0,
+        1,
+    ]

@@ -198,3 +198,19 @@ def test_a_line_number_is_never_broken_on_a_narrow_screen(tmp_path, open_page):
         return range.getClientRects().length;
     })"""
     assert page.locator(".trials code").evaluate_all(lines_of_the_number) == [1] * len(sources)
+
+
+def test_advice_that_targets_share_is_one_note(tmp_path, open_page):
+    row = run(ms=10)
+    advice = ["<b>Fuse it.", "Tile it.", "<b>Fuse it."]
+    targets = [target(row, f"op{n}", 30 - n, rank=n, kind="site", advice=a) for n, a in enumerate(advice, 1)]
+    assert sweeper("report", store(tmp_path, [row], targets=targets), "--formats", "none").returncode == 0
+    page = open_page(tmp_path)
+    page.locator(".row").click()
+    for place in (page.locator("#findings"), page.locator(".inside")):
+        assert place.locator(".advice").all_inner_texts() == ["Note 1: <b>Fuse it."]
+        assert [place.inner_text().count(words) for words in ("Fuse it.", "Tile it.", "(note 1)")] == [
+            1,
+            1,
+            2,
+        ]

@@ -193,23 +193,28 @@ def _targets(results: Results, device: str, timer: str) -> Fields:
     """The kernels to write next, and apart from them the other changes."""
     ranked = targets.ranked(results, device, timer)[:MOST_SERIES]
 
-    def lines(kernels: bool) -> list[Fields]:
-        return [
+    def table(kernels: bool) -> tuple[list[Fields], list[str]]:
+        tops = [series.top(WINNERS_TARGETS if series.wins else TARGETS_EACH, kernels) for series in ranked]
+        advice = targets.Advice(reach.target for top in tops for reach in top)
+        lines = [
             {
                 "series": "" if place else series.label,
                 "wins": bool(series.wins),
                 "name": target_name(reach.target),
                 "origin": targets.origin(reach.target),
-                "advice": reach.target.get("advice"),
+                "advice": advice.own(reach.target),
+                "mark": advice.mark(reach.target),
                 "where": targets.where(reach),
                 "share": targets.share(reach),
                 "speedup": targets.speedup(reach),
             }
-            for series in ranked
-            for place, reach in enumerate(
-                series.top(WINNERS_TARGETS if series.wins else TARGETS_EACH, kernels)
-            )
+            for series, top in zip(ranked, tops, strict=True)
+            for place, reach in enumerate(top)
         ]
+        return lines, advice.notes
 
     covered = targets.coverage_line([row for series in ranked for row in series.rows])
-    return {"targets": lines(True), "other_targets": lines(False), "coverage": covered}
+    fields: Fields = {"coverage": covered}
+    fields["targets"], fields["target_notes"] = table(True)
+    fields["other_targets"], fields["other_notes"] = table(False)
+    return fields

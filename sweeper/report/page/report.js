@@ -9,8 +9,8 @@ const INSIDE = [
   ["Line of Python", "host ms", "% of host time"],
 ];
 const byId = (id) => document.getElementById(id);
-const rows = data.rows.map(([cells, command, said, inside, targets, unshown], index) => (
-  { index, cells, command, said: data.texts[said], inside, targets, unshown, open: false }
+const rows = data.rows.map(([cells, command, said, inside, targets, unshown, advice], index) => (
+  { index, cells, command, said: data.texts[said], inside, targets, unshown, advice: data.texts[advice], open: false }
 ));
 const statusColumn = data.keys;
 const isNumeric = data.heads.map((_, column) => rows.some((row) => typeof row.cells[column] === "number"));
@@ -49,6 +49,7 @@ function insideOf(row) {
   if (row.command) add(add(box, "p"), "code", row.command);
   if (row.said) add(box, "p", row.said);
   addTable(box, ["Target", "ms saved at best", "speed-up at best"], row.targets);
+  if (row.advice) add(box, "p", row.advice, "advice");
   data.insides[row.inside].forEach((lines, kind) => addTable(box, INSIDE[kind], lines));
   return line;
 }

@@ -14,7 +14,7 @@ from sweeper.core.details import Target
 from sweeper.core.dtypes import SPELLINGS
 from sweeper.core.keys import SHAPE_KEYS
 from sweeper.report.page.findings import Fields
-from sweeper.report.targets import origin
+from sweeper.report.targets import Advice, origin
 from sweeper.report.text import (
     PHASE_NAMES,
     finite,
@@ -108,8 +108,9 @@ def _values(row: Shown, is_best: bool) -> Fields:
     return values
 
 
-def _target(target: Target) -> str:
-    return "\n".join(filter(None, [target_name(target), origin(target), target["advice"]]))
+def _target(target: Target, advice: Advice) -> str:
+    name = target_name(target) + advice.mark(target)
+    return "\n".join(filter(None, [name, origin(target), advice.own(target)]))
 
 
 def data(results: Results, noted: list[list[int]]) -> Fields:
@@ -126,14 +127,16 @@ def data(results: Results, noted: list[list[int]]) -> Fields:
             insides[run] = len(tables)
             tables.append(_inside(results, row, texts))
         shown = _values(row, id(row) in best)
+        top = results.details("targets", row, MOST_TARGETS)
+        advice = Advice(top)
         targets = [
-            [texts[_target(t)], _short(t["recoverable_ms"]), _short(t["speedup"])]
-            for t in results.details("targets", row, MOST_TARGETS)
+            [texts[_target(t, advice)], _short(t["recoverable_ms"]), _short(t["speedup"])] for t in top
         ]
+        notes = texts["\n".join(advice.notes)]
         said = "\n".join(filter(None, [row["error"], row["warnings"]]))
         cells = [finite(shown.get(key)) for key in keys] + [_short(shown.get(key)) for key in measures]
         others = texts[tuple(finite(cell(row, key)) for key in unshown)]
-        lines.append([cells, row["command"], texts[said], insides[run], targets, others])
+        lines.append([cells, row["command"], texts[said], insides[run], targets, others, notes])
     return {
         "heads": [_HEADS.get(key, key.removeprefix("model.")) for key in keys] + list(measures.values()),
         "columns": [*keys, *measures, *unshown],

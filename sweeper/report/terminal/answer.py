@@ -68,10 +68,11 @@ def _lines(results: Results) -> list[_Line]:
         lines.append(_Line(0, order))
     if results.left_out:
         lines.append(_Line(0, results.left_out))
+    said: set[str] = set()
     for (device,), on_device in grouped(rows, ["device_name"]).items():
         prefix = f"{device}, " if len(distinct(rows, "device_name")) > 1 else ""
         for later, timer in enumerate(timers_of(on_device)):
-            block = _block(results, device, timer, later) + _targets(results, device, timer, later)
+            block = _block(results, device, timer, later) + _targets(results, device, timer, later, said)
             if block:
                 heading = f"{prefix}timer={timer} ({text.TIMER_NAMES[timer]})"
                 lines += [_Line(min(line.need for line in block), heading, style="bold"), *block]
@@ -105,7 +106,8 @@ def _block(results: Results, device: str, timer: str, later: int) -> list[_Line]
     return lines
 
 
-def _targets(results: Results, device: str, timer: str, later: int) -> list[_Line]:
+def _targets(results: Results, device: str, timer: str, later: int, said: set[str]) -> list[_Line]:
+    """`said` is the advice that is on the screen already, and grows."""
     lines = []
     winners = [series for series in targets.ranked(results, device, timer) if series.wins]
     for number, series in enumerate(winners):
@@ -116,6 +118,7 @@ def _targets(results: Results, device: str, timer: str, later: int) -> list[_Lin
             share = f"{targets.share(reach)} at {where}" if where else targets.share(reach)
             source = f" ({targets.place(target)})" if targets.place(target) else ""
             lines.append(_Line(need + place, f"{share}: {text.target_name(target)}{source}", 4))
-            if target.get("advice"):
-                lines.append(_Line(need + place + 2, target["advice"], 6, "dim"))
+            if (advice := target.get("advice")) and advice not in said:
+                said.add(advice)
+                lines.append(_Line(need + place + 2, advice, 6, "dim"))
     return lines

@@ -92,12 +92,13 @@ def _targets(results: Results, console: Console) -> None:
         ranked = words.ranked(results, device, timer)[:MOST_SERIES]
         title = f"Targets, timer={timer}, {device}"
         table = titled(title, ("method", "target", "holds at"), ("of the step", "at best"))
-        for series in ranked:
-            top = series.top(TARGETS_EACH)
+        tops = [series.top(TARGETS_EACH) for series in ranked]
+        advice = _advice_below(table, [reach.target for top in tops for reach in top])
+        for series, top in zip(ranked, tops, strict=True):
             for reach in top:
                 cells = [
                     series.label if reach is top[0] else "",
-                    _described(reach.target),
+                    _described(reach.target, advice),
                     words.where(reach),
                 ]
                 _add(table, [*cells, words.share(reach), words.speedup(reach)], reach is top[-1])
@@ -107,13 +108,23 @@ def _targets(results: Results, console: Console) -> None:
             console.print(f"{covered} Each point's are in targets.parquet.")
 
 
-def _described(target: Target) -> str:
+def _advice_below(table: Table, targets: Sequence[Target]) -> words.Advice:
+    advice = words.Advice(targets)
+    if advice.notes:
+        table.caption, table.caption_justify = Text("\n".join(map(printable, advice.notes))), "left"
+    return advice
+
+
+def _described(target: Target, advice: words.Advice) -> str:
     place = f" ({words.place(target)})" if words.place(target) else ""
-    return target_name(target) + place + (f". {target['advice']}" if target.get("advice") else "")
+    own = advice.own(target)
+    return target_name(target) + place + (f". {own}" if own else advice.mark(target))
 
 
 def target_table(title: str, targets: Sequence[Target]) -> Table:
     table = titled(title, ("target", "spares"), ("ms saved", "speed-up at best"))
+    advice = _advice_below(table, targets)
     for t in targets:
-        _add(table, [_described(t), target_saving(t), digits(t["recoverable_ms"]), f"{t['speedup']:.2f}×"])
+        saved = digits(t["recoverable_ms"])
+        _add(table, [_described(t, advice), target_saving(t), saved, f"{t['speedup']:.2f}×"])
     return table
