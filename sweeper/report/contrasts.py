@@ -17,6 +17,7 @@ class Contrast:
     subject: str
     outcome: str
     verdict: str  # the gravest at any point
+    worse: str  # the start of `outcome` that says where it fails or is slower, if anywhere
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.outcome}."
@@ -71,7 +72,8 @@ def _contrast(subject: str, pairs: list[Pair], rows: Sequence[Shown]) -> Contras
         if having := [place for place, pair in enumerate(pairs) if pair.verdict == verdict]:
             where = places.at([points[place] for place in having], among)
             said[verdict] = _words(verdict, [pairs[place] for place in having]) + where
-    return Contrast(subject, "; ".join(said.values()), next(iter(said)))
+    worse = "; ".join(words for verdict, words in said.items() if verdict in ("fails", "slower"))
+    return Contrast(subject, "; ".join(said.values()), next(iter(said)), worse)
 
 
 def _words(verdict: str, pairs: list[Pair]) -> str:

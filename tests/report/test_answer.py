@@ -1,6 +1,7 @@
 """What a sweep's last screen says."""
 
 import io
+import re
 
 import pytest
 from rich.console import Console
@@ -9,6 +10,7 @@ from synthetic import EXAMPLE, grid, run, store, target, trial
 from sweeper.analyze.grid.results import Results
 from sweeper.report import names, text
 from sweeper.report.summary import summarize
+from sweeper.report.terminal import answer
 from sweeper.report.terminal.trials import show_swaps
 from sweeper.report.view import View
 
@@ -216,11 +218,26 @@ def test_advice_that_targets_share_is_said_once(tmp_path, shown):
     row = run(ms=10)
     advice = {"first": "Fuse it.", "second": "Tile it.", "third": "Fuse it."}
     targets = [target(row, name, 30 - n, rank=n, advice=advice[name]) for n, name in enumerate(advice, 1)]
-    table, _, answer = shown(store(tmp_path, [row], targets=targets), full=True).partition("In short")
-    assert [part.count(line) for part in (table, answer) for line in ("Fuse it.", "Tile it.")] == [1] * 4
+    table, _, end = shown(store(tmp_path, [row], targets=targets), full=True).partition("In short")
+    assert [part.count(line) for part in (table, end) for line in ("Fuse it.", "Tile it.")] == [1] * 4
     assert "Note 1: Fuse it." in table
     assert [line.count("(note 1)") for name in advice for line in table.splitlines() if name in line] == [
         1,
         0,
         1,
     ]
+
+
+@pytest.mark.parametrize("width", [50, 200])
+def test_only_what_got_worse_is_red(tmp_path, width):
+    before = [run(ms=1, seq_len=n, git_commit="f" * 40) for n in (8, 16, 32)]
+    after = [run(ms=ms, seq_len=n, git_commit="0" * 40) for n, ms in {8: 0.5, 16: 2}.items()]
+    after.append(run(seq_len=32, git_commit="0" * 40, status="oom", error="full"))
+    results = Results([store(tmp_path / "a", before), store(tmp_path / "b", after)])
+    console = Console(
+        file=io.StringIO(), width=width, force_terminal=True, no_color=False, color_system="standard"
+    )
+    answer.show(results, console)
+    printed = console.file.getvalue().partition("after against before")[2]
+    red = " ".join(re.findall(r"\x1b\[31m(.*?)\x1b", printed))
+    assert red == "fails (oom) at seq_len=32; 2.00× slower at seq_len=16" and "faster" in printed

@@ -214,3 +214,12 @@ def test_advice_that_targets_share_is_one_note(tmp_path, open_page):
             1,
             2,
         ]
+
+
+def test_only_what_got_worse_is_red(tmp_path, open_page):
+    before = store(tmp_path / "a", [run(ms=1, seq_len=n, git_commit="f" * 40) for n in (8, 16)])
+    after = store(tmp_path / "b", [run(ms=n * n / 128, seq_len=n, git_commit="0" * 40) for n in (8, 16)])
+    assert sweeper("report", before, after, "--out", tmp_path / "out", "--formats", "none").returncode == 0
+    sentence = open_page(tmp_path / "out").locator(".contrasts li")
+    assert sentence.inner_text().endswith(": 2.00× slower at seq_len=16; 2.00× faster at seq_len=8.")
+    assert sentence.locator(".slower").inner_text() == "2.00× slower at seq_len=16"

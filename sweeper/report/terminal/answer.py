@@ -23,6 +23,7 @@ class _Line:
     text: str
     indent: int = 0
     style: str = ""
+    red: str = ""  # the words of `text` that say what got worse
 
 
 def show(results: Results, console: Console) -> None:
@@ -44,9 +45,13 @@ def show(results: Results, console: Console) -> None:
 
 def _wrapped(line: _Line, console: Console) -> list[Text]:
     whole = Text(text.printable(line.text))
+    if line.red:
+        whole.highlight_words([text.printable(line.red)], "red")
     pieces = whole.wrap(console, max(console.width - line.indent - 2, 20))
+    for piece in pieces:
+        piece.rstrip()
     return [
-        Text(" " * (line.indent + (2 if place else 0)) + piece.plain.rstrip(), line.style)
+        Text.assemble(" " * (line.indent + (2 if place else 0)), piece, style=line.style)
         for place, piece in enumerate(pieces)
     ]
 
@@ -89,7 +94,7 @@ def _block(results: Results, device: str, timer: str, later: int) -> list[_Line]
     if block is None:
         return []
     lines = [
-        _Line(1 + later + place // 2, str(each), 2, "red" if each.verdict == "fails" else "")
+        _Line(1 + later + place // 2, str(each), 2, red=each.worse)
         for kind in ("versions", "swaps", "models")
         for place, each in enumerate(block[kind])
     ]
