@@ -28,6 +28,8 @@ class Candidate(Target, total=False):
     busy_ms: float
     fixed_ms: float  # of `busy_ms`, what the kernels would take if they did nothing
     outside_ms: float  # the time outside kernels or operators, in a pass that measured both
+    copies: int  # between host and device, at each of which the host may wait
+    awaited_ms: float  # of `busy_ms`, what the host may wait for: at a copy, or for room in the queue
 
 
 def savings(flow: Flow) -> list[Candidate]:

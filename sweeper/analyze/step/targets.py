@@ -25,6 +25,10 @@ from sweeper.core.timers import TIMER
 
 MOST_TARGETS = 20
 HOST_BOUND = 0.8  # a device that is busy for less of the step than this is waiting for the host
+# What a call of new code costs the host in each direction, in operators, beyond one for each of its kernels.
+# docs/targets.md has the measurements.
+CALL_OPERATORS = 2
+QUEUE = 1000  # launches by which the host can be ahead of the device
 LEAST_SHARE = 0.002
 LONG_GAP_MS = 0.5  # of idle time for each launch: ten times what a slow one takes from Python
 _WORKING = Candidate.__annotations__.keys() - Target.__annotations__.keys()
@@ -43,8 +47,8 @@ class GridTarget(Target, total=False):
 def candidates(ops: Sequence[Op], temporaries: Mapping[int, str], ceilings: Machine) -> list[Candidate]:
     """What each target would save on the device. The first row is the launches'; `rank` finishes the job."""
     launches = [launch.time_ms for op in ops for launch in op.kernels] or [op.time_ms or 0 for op in ops]
+    first = _launches([(time, 1) for time in launches], ceilings) | _waits(ops)
     if _has_places(ops):
-        first = _launches([(time, 1) for time in launches], ceilings)
         first.update(advice.for_launches(ops))
         rows = savings(Flow(ops, temporaries, ceilings))
         return [first, *sorted(rows, key=lambda row: row["floor_ms"] - row["time_ms"])[: 5 * MOST_TARGETS]]
@@ -57,7 +61,7 @@ def candidates(ops: Sequence[Op], temporaries: Mapping[int, str], ceilings: Mach
     ]
     chains = [_fusion(chain, temporaries, ceilings) for chain in find_chains(ops, temporaries, ceilings)]
     merged = sorted(_merged(singles + chains), key=lambda row: row["floor_ms"] - row["time_ms"])
-    return [_launches([(time, 1) for time in launches], ceilings), *merged[: 5 * MOST_TARGETS]]
+    return [first, *merged[: 5 * MOST_TARGETS]]
 
 
 def _has_places(ops: Sequence[Op]) -> bool:
@@ -93,6 +97,13 @@ def _launches(kernels: Sequence[tuple[float, float]], ceilings: Machine) -> Cand
         "fixed_ms": sum(min(time, launch_ms(ceilings)) * calls for time, calls in kernels)
         * (1 - 1 / max(count, 1)),
     }
+
+
+def _waits(ops: Sequence[Op]) -> Candidate:
+    launches = [launch for op in ops for launch in op.kernels]
+    copies = [n for n, each in enumerate(launches, 1) if each.name.startswith(("Memcpy DtoH", "Memcpy HtoD"))]
+    awaited = launches[: max(0, len(launches) - QUEUE, *copies)]
+    return {"copies": len(copies), "awaited_ms": sum(launch.time_ms for launch in awaited)}
 
 
 def _place(ops: Sequence[Op]) -> Candidate:
@@ -154,8 +165,17 @@ def _merged(rows: Iterable[Candidate]) -> list[Candidate]:
     ]
 
 
+def _own_host_ms(launches: Candidate, result: Result) -> float:
+    """The least that the host needs for the step. `host_ms` also holds its waits for the device."""
+    host = min(result.get("host_ms") or 0, result["median_ms"])
+    # A wait that is not one of the copies could be anywhere, even at the end.
+    is_placed = "copies" in launches and result.get("host_syncs") in (0, launches["copies"])
+    working = host - launches["awaited_ms"] if is_placed else 0
+    return min(host, max(working, launches["count"] * (result.get("launch_us") or 0) / 1e3))
+
+
 def rank(found: Sequence[Candidate], result: Result) -> list[Target]:
-    """The targets of one timed row. A faster kernel buys nothing while the device waits for the host."""
+    """The targets of one timed row. With a new kernel, the step takes the slower of device and host."""
     if not found:
         return []
     launches, step, sees_host = found[0], result["median_ms"], TIMER[result["timer"]].sees_host
@@ -170,21 +190,23 @@ def rank(found: Sequence[Candidate], result: Result) -> list[Target]:
     if "outside_ms" in launches:  # any more is the difference between two passes
         idle = min(idle, launches["outside_ms"])
     host_bound = not on_cpu and sees_host and step - idle < HOST_BOUND * step
+    # An imported trace has no reading of the host without the profiler.
+    knows_host = not on_cpu and sees_host and TIMER[result["timer"]].live
+    host = _own_host_ms(launches, result) if knows_host else 0
 
     def saved(row: Candidate) -> float:
         kept = row.get("kept_ms", 0)
         on_device = max((row["time_ms"] - kept) * scale - (row["floor_ms"] - kept), 0)
         # One operator costs the host one call, however many kernels it has.
-        fewer = (
-            row["launches_saved"] / count
-            if row["kind"] in ("site", "chain") or row.get("fix") == "fused_optimizer"
-            else 0
-        )
+        is_new = row["kind"] in ("site", "chain")
+        fewer = row["launches_saved"] / count if is_new or row.get("fix") == "fused_optimizer" else 0
+        calls = row["calls"] * (2 if row["direction"] == "both" else 1) if is_new and knows_host else 0
+        of_host = fewer - CALL_OPERATORS * calls / count  # the share of its time that is saved
         if host_bound:
-            return min(step * fewer, idle + on_device)
+            return min(step * of_host, idle + on_device)
         # A busy device has a short gap after each kernel. Longer ones have other causes, such as a wait.
         gaps = min(idle, count * launch_ms(result)) if "kept_ms" in row else idle
-        return on_device + gaps * fewer
+        return min(on_device + gaps * fewer, step - host * (1 - of_host))
 
     overhead = idle + launches["fixed_ms"] * scale
     name, unit = ("time outside operators", "operators") if on_cpu else ("launch overhead", "launches")

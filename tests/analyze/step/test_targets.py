@@ -10,7 +10,7 @@ from sweeper.analyze.step import targets
 from sweeper.analyze.step.chains import find_chains
 from sweeper.analyze.step.join import join
 from sweeper.analyze.step.modules import ModuleCall, ModuleTree
-from sweeper.analyze.step.ops import Op, coverage_pct, op_table
+from sweeper.analyze.step.ops import Launch, Op, coverage_pct, op_table
 from sweeper.analyze.step.scopes import MEASURED, scope_table
 from sweeper.analyze.step.trace import Trace
 
@@ -118,6 +118,81 @@ def test_a_faster_kernel_buys_nothing_while_the_host_is_behind():
         }
 
     assert kinds("wall", 0.2) == {"launches"} and kinds("graph", 0.02) == {"launches", "operator"}
+
+
+def promised(busy_ms, names=("kernel",) * 100, site=None, **row):
+    """Of a 10 ms step. The site makes 5 kernels of 25, which saves the device 3 ms."""
+    launches = [Launch(name, "kernel", 0, busy_ms / len(names)) for name in names]
+    first = targets.candidates([Op("a", "", {}, {}, {}, "simple", kernels=launches)], {}, {})[0]
+    fused = {"kind": "site", "direction": "forward", "calls": 5, "launches_saved": 20}
+    fused |= {"time_ms": 4, "floor_ms": 1, "kept_ms": 0} | (site or {})
+    row = {"device": "cuda:0", "timer": "wall", "median_ms": 10, "host_ms": 10, "host_syncs": 0} | row
+    return sum(t["recoverable_ms"] for t in targets.rank([first, fused], row) if t["kind"] != "launches")
+
+
+@pytest.mark.parametrize(
+    ("site", "expected"),
+    [
+        ({}, 1),  # 20 launches fewer and 5 × 2 operators more, at 0.1 ms each
+        ({"kind": "chain"}, 1),
+        ({"launches_saved": 10}, 0),
+        ({"direction": "both", "launches_saved": 25}, 0.5),
+        ({"kind": "fix", "fix": "fused_optimizer"}, 2),  # which is an operator itself
+    ],
+)
+def test_the_host_pays_for_calling_a_new_kernel(site, expected):
+    assert promised(5, site=site) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("host_ms", "site", "expected"),
+    [
+        (5, {}, 3),
+        (9, {}, 10 - 9 * 0.9),
+        (12, {}, 1),  # another pass was slower than the step
+        (9, {"kind": "operator"}, 1),
+        (9, {"launches_saved": 0}, 10 - 9 * 1.1),
+        (None, {}, 3),
+    ],
+)
+def test_the_host_becomes_the_limit_of_a_busy_device(host_ms, site, expected):
+    assert promised(10, site=site, host_ms=host_ms) == pytest.approx(expected)
+
+
+COPY = "Memcpy DtoH (Device -> Pinned)"
+
+
+@pytest.mark.parametrize(
+    ("names", "row", "expected"),
+    [
+        ([COPY] + ["kernel"] * 99, {"host_syncs": 1}, 10 - 9.9 * 0.9),  # too early to wait for much
+        (["kernel"] * 99 + [COPY], {"host_syncs": 1}, 3),
+        ([COPY] + ["kernel"] * 99, {"host_syncs": 2}, 3),
+        (["kernel"] * 100, {"host_syncs": None}, 3),
+        (["kernel"] * 100, {"host_syncs": 1, "launch_us": 90}, 10 - 9 * 0.9),
+        (["kernel"] * 4000, {"host_ms": 7.6}, 3),
+    ],
+)
+def test_waiting_for_the_device_is_not_the_hosts_own_time(names, row, expected):
+    assert promised(10, names, **row) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("busy_ms", "row", "expected"),
+    [
+        (10, {"timer": "graph"}, 3),
+        (10, {"device": "cpu"}, 3),
+        (10, {"timer": "trace"}, 3),
+        (5, {"timer": "trace"}, 2),
+    ],
+)
+def test_rows_that_do_not_time_a_cards_host_are_not_charged(busy_ms, row, expected):
+    assert promised(busy_ms, **row) == pytest.approx(expected)
+
+
+def test_a_small_s4_keeps_its_long_chains():
+    chains = [t for t in Recorded("s4_direct").ranked("wall") if t["kind"] == "chain"]
+    assert chains and all(t["launches_saved"] > 2 * t["calls"] for t in chains)
 
 
 @pytest.mark.parametrize(
