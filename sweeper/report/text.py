@@ -197,6 +197,12 @@ def shown_error(row: Shown) -> float | str | None:
     return max(errors) if explains else "failed"
 
 
+def marks_gradient(row: Shown) -> bool:
+    """Whether the shown error is a gradient's, beside a resolution that is for outputs only."""
+    is_larger = (row["grad_rel_error"] or 0) > (row["rel_error"] or 0)
+    return is_larger and row["check_resolution"] is not None and isinstance(shown_error(row), float)
+
+
 def standing(row: Shown, contest: Contest) -> str:
     """How a row that has a time stands against the fastest."""
     if row["status"] != "ok":

@@ -223,3 +223,14 @@ def test_only_what_got_worse_is_red(tmp_path, open_page):
     sentence = open_page(tmp_path / "out").locator(".contrasts li")
     assert sentence.inner_text().endswith(": 2.00× slower at seq_len=16; 2.00× faster at seq_len=8.")
     assert sentence.locator(".slower").inner_text() == "2.00× slower at seq_len=16"
+
+
+def test_a_gradients_error_is_marked_and_is_still_a_number(tmp_path, open_page):
+    checked = {"phase": "forward_backward", "rel_error": 4e-3, "check_resolution": 0.01}
+    rows = [run("a", grad_rel_error=0.02, **checked), run("b", grad_rel_error=1e-3, **checked)]
+    assert sweeper("report", store(tmp_path, rows), "--formats", "none").returncode == 0
+    page = open_page(tmp_path)
+    assert column(page, "error") == ["grad 0.0200", "0.00400"]
+    assert "for outputs only" in page.locator("#gradient-errors").inner_text()
+    page.locator("#search").fill("error>0.01")
+    assert column(page, "method") == ["a"]

@@ -75,3 +75,11 @@ def test_noise_is_told_by_its_code_and_not_by_its_words(tmp_path):
     row = run(warnings="unsteady\nnoisy: neighbours", warning_codes="noisy\nshared_device")
     lines = printed(tmp_path, [row])
     assert "m a: noisy: neighbours" in lines and "m a: unsteady" not in lines
+
+
+def test_a_gradients_error_is_marked_beside_the_outputs_resolution(tmp_path):
+    checked = {"phase": "forward_backward", "rel_error": 4e-3, "check_resolution": 0.01}
+    rows = [run("a", 1, grad_rel_error=0.02, **checked), run("b", 2, grad_rel_error=1e-3, **checked)]
+    lines = printed(tmp_path, rows)
+    assert line_with(lines, "a 1.00").endswith(" grad 2e-02 1e-02")
+    assert line_with(lines, "b 2.00").endswith(" 4e-03 1e-02") and "grad" not in line_with(lines, "b 2.00")

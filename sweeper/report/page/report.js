@@ -9,8 +9,8 @@ const INSIDE = [
   ["Line of Python", "host ms", "% of host time"],
 ];
 const byId = (id) => document.getElementById(id);
-const rows = data.rows.map(([cells, command, said, inside, targets, unshown, advice], index) => (
-  { index, cells, command, said: data.texts[said], inside, targets, unshown, advice: data.texts[advice], open: false }
+const rows = data.rows.map(([cells, command, said, inside, targets, unshown, advice, ofGradient], index) => (
+  { index, cells, command, said: data.texts[said], inside, targets, unshown, advice: data.texts[advice], ofGradient, open: false }
 ));
 const statusColumn = data.keys;
 const isNumeric = data.heads.map((_, column) => rows.some((row) => typeof row.cells[column] === "number"));
@@ -60,6 +60,7 @@ function addRow(body, row) {
   row.cells.forEach((value, column) => {
     let text = column < data.keys ? String(value ?? "–") : digits(value);
     if (data.columns[column] === "speedup" && value && value <= 0.995) text = `${digits(1 / value)}× slower`;
+    if (data.columns[column] === "largest_error" && row.ofGradient) text = `grad ${text}`;
     add(line, "td", column === statusColumn && status === "ok" && row.said ? "ok*" : text, isNumeric[column] ? "number" : "");
   });
   line.tabIndex = 0;

@@ -20,6 +20,7 @@ from sweeper.report.text import (
     finite,
     has_time,
     is_trace,
+    marks_gradient,
     method_label,
     series_label,
     shown_error,
@@ -136,7 +137,18 @@ def data(results: Results, noted: list[list[int]]) -> Fields:
         said = "\n".join(filter(None, [row["error"], row["warnings"]]))
         cells = [finite(shown.get(key)) for key in keys] + [_short(shown.get(key)) for key in measures]
         others = texts[tuple(finite(cell(row, key)) for key in unshown)]
-        lines.append([cells, row["command"], texts[said], insides[run], targets, others, notes])
+        lines.append(
+            [
+                cells,
+                row["command"],
+                texts[said],
+                insides[run],
+                targets,
+                others,
+                notes,
+                int(marks_gradient(row)),
+            ]
+        )
     return {
         "heads": [_HEADS.get(key, key.removeprefix("model.")) for key in keys] + list(measures.values()),
         "columns": [*keys, *measures, *unshown],

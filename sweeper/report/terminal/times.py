@@ -95,4 +95,6 @@ def _cells(row: Shown, point: Contest, name_unit: bool) -> _Cells:
 
 def _error(row: Shown) -> str:
     error = text.shown_error(row)
+    if text.marks_gradient(row):
+        return f"grad {error:.0e}"
     return f"{error:.0e}" if isinstance(error, float) else error or ""
