@@ -214,6 +214,9 @@ def _statement(name: str, module: str, member: str | None) -> str:
 def _annotation_import(name: str, space: dict[str, Any]) -> tuple[str, bool]:
     """The import of a name that an annotation uses, and whether it works wherever sweeper runs."""
     value = space.get(name)
+    for module in ("collections.abc", "typing"):  # `home_of` would find these in torch, which imports them
+        if value is not None and getattr(sys.modules[module], name, None) is value:
+            return _statement(name, module, name), True
     home: tuple[str, str | None] | None = home_of(value, name, space) if value is not None else None
     if isinstance(value, ModuleType):
         home = value.__name__, None

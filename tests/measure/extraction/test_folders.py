@@ -274,4 +274,5 @@ def test_annotations_are_imported_and_add_no_dependency(tmp_path):
     copied = runpy.run_path(str(tmp_path / "mine.py"))
     assert copied["forward"](x := torch.ones(2)) is x and copied["nn"] is torch.nn
     assert not {"Cache", "Node", "Settings"} & copied.keys() and "import fast" not in code.text()
+    assert "from typing import Optional" in code.text()
     assert not code.needs and not code.captured
