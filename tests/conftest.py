@@ -86,3 +86,10 @@ def golden():
     if "SWEEPER_GOLDEN_DIR" not in os.environ:
         pytest.skip("SWEEPER_GOLDEN_DIR is not set")
     return Path(os.environ["SWEEPER_GOLDEN_DIR"])
+
+
+@pytest.fixture(autouse=True)
+def no_recorded_launches():
+    """Tests change how launchers choose, which a recorded call would not notice."""
+    if replay := sys.modules.get("sweeper.kernels._replay"):
+        replay.plans.clear()

@@ -1,0 +1,140 @@
+"""A replayed call must launch just what the plain call would. Here the launches are only listed."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import triton
+from triton.runtime.jit import JITFunction
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from sweeper.kernels import _replay
+from sweeper.kernels._replay import replayed
+
+
+def scale(source, target, count, BLOCK=4):
+    pass
+
+
+kernel = JITFunction(scale)
+
+
+@pytest.fixture
+def card(monkeypatch):
+    """Lists what reaches the card, and counts the launches that went through Triton's Python."""
+    card = SimpleNamespace(launches=[], bound=0)
+
+    def address(value):
+        tensor = getattr(value, "base", value)
+        return tensor.data_ptr() if hasattr(tensor, "data_ptr") else value
+
+    def launch(x, y, z, stream, function, packed, metadata, enter, leave, *values):
+        card.launches.append([x, y, z, *map(address, values)])
+
+    def run(function, source, target, count, BLOCK=4, *, grid, warmup):
+        card.bound += 1
+        launch(*(*grid, 1, 1)[:3], *[None] * 6, source, target, count, BLOCK)
+        return SimpleNamespace(run=launch, function=0, packed_metadata=())
+
+    monkeypatch.setattr(JITFunction, "run", run)
+    monkeypatch.setattr(
+        triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(get_current_stream=id))
+    )
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(_replay, "_may_replay", lambda device: True)
+    return card
+
+
+@replayed
+def two_steps(x, count):
+    first, second, y = x.new_empty(3), torch.empty_like(x), x.new_empty(4, 8)
+    kernel[(2,)](x[1:], first, count)
+    kernel[2, 3](first[2:], second, count=count, BLOCK=8)
+    kernel[(1,)](TensorDescriptor.from_tensor(second, [2, 8]), y[1], count)
+    return (y,)
+
+
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_later_calls_launch_the_same_on_their_own_tensors(card, mode):
+    with mode():
+        inputs = [torch.randn(4, 8) for _ in range(5)]
+        results = [two_steps(x, 7) for x in inputs]
+    assert card.bound == 2 * 3
+    for call, (x, (y,)) in enumerate(zip(inputs, results, strict=True)):
+        one, two, three = card.launches[3 * call :][:3]
+        first, second = one[4], two[4]
+        assert one == [2, 1, 1, x[1].data_ptr(), first, 7, 4]
+        assert two == [2, 3, 1, first + 8, second, 7, 8]
+        assert three == [1, 1, 1, second, y[1].data_ptr(), 7, 4]
+        assert first % 16 == second % 16 == 0 and (first + 12 <= second or second + x.nbytes <= first)
+        assert y.shape == (4, 8) and y.is_contiguous()
+
+
+@pytest.mark.parametrize(
+    ("x", "count"),
+    [
+        (torch.empty(4, 8), 8),
+        (torch.empty(5, 8), 7),
+        (torch.empty(4, 8).double(), 7),
+        (torch.empty(4, 16)[:, :8], 7),
+        (torch.empty(33)[1:].view(4, 8), 7),
+    ],
+    ids=["value", "shape", "dtype", "strides", "alignment"],
+)
+def test_another_call_is_not_given_that_plan(card, x, count):
+    for _ in range(3):
+        two_steps(torch.empty(4, 8), 7)
+    before = card.bound
+    two_steps(x, count)
+    assert card.bound == before + 3
+
+
+KEPT = torch.empty(4)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        lambda x: x + 1,
+        lambda x: x.T.contiguous(),
+        lambda x: x.double(),
+        lambda x: torch.zeros(3),
+        lambda x: KEPT,
+    ],
+)
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_a_launcher_that_does_more_is_never_replayed(card, source, mode):
+    @replayed
+    def launcher(x):
+        source(x)
+        kernel[(1,)](KEPT if source(x) is KEPT else x, x, 1)
+        return ()
+
+    with mode():
+        for _ in range(5):
+            launcher(torch.empty(4, 8))
+    assert card.bound == 5
+
+
+@pytest.mark.parametrize("output", [lambda x: x, lambda x: x.new_empty(8)[2:]], ids=["argument", "view"])
+def test_nor_is_one_that_returns_something_other_than_an_allocation(card, output):
+    @replayed
+    def launcher(x):
+        kernel[(1,)](x, x, 1)
+        return (output(x),)
+
+    for _ in range(5):
+        launcher(torch.empty(4))
+    assert card.bound == 5
+
+
+def test_arguments_that_were_one_tensor_are_not_confused_later(card):
+    @replayed
+    def launcher(x, y):
+        kernel[(1,)](x, y, 1)
+        return ()
+
+    x, y = torch.empty(4), torch.empty(4)
+    for other in (x, x, x, y):
+        launcher(x, other)
+    assert card.launches[-1][3:5] == [x.data_ptr(), y.data_ptr()]
