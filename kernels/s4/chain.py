@@ -1,8 +1,10 @@
-"""Carries 16-bit states between chunks in short runs of steps, with the matrix held on the chip.
+"""Carries 16-bit states between chunks in short runs of steps, with the matrix M held on the chip.
 
-Each run is summed from zero, the same is done to those sums with the matrix's power, and each run is then
-stepped through from its true start. The matrix's 2 × 2 blocks stay in fp32: rounded, they would move the
-eigenvalues, and the error would compound. Only the rest of it is multiplied in fp16.
+Each run is stepped through from zero. The runs' ends form the same recurrence with a power of M, which
+_leaps.py solves. Then one product adds what came before each run to all of its states.
+
+M's 2 × 2 blocks stay in fp32: rounded, they would move the eigenvalues, and the error would compound. Only
+the rest of it is multiplied in fp16.
 """
 
 from __future__ import annotations
@@ -13,14 +15,16 @@ import triton.language as tl
 from torch import Tensor
 
 from sweeper.kernels.card import card_of
+from sweeper.kernels.s4._leaps import carried, largest, squared
 from sweeper.kernels.support import block, cdiv, multiprocessors
 from sweeper.workload import declare
 
 MOST_STATES = 256  # whose matrix, in fp16, fills half of a multiprocessor's registers
 # The fp16 part's rounding adds up to 1e-5 a chunk on undamped modes: these keep it under half the tolerance.
+# Over more chunks, the power of M is squared in fp32 instead.
 MOST_CHUNKS = {torch.float16: 128, torch.bfloat16: 512}
-SHARED_BYTES = 136 * 1024  # that matrix passes through shared memory on its way there
-LONGEST_RUN = 12  # a launch costs about as much as five steps
+SHARED_BYTES = 152 * 1024  # that matrix passes through shared memory on its way there
+LONGEST_RUN = 16  # a power of two. Halving it would save 8 steps, for one more leap over twice the rows
 RUNS = tl.constexpr(16)  # for each program: the fewest rows that a Tensor Core product takes
 
 
@@ -36,19 +40,27 @@ def _quarter(
 
 
 @triton.jit
-def _step(
-    x: tl.tensor, quarters: tl.tensor, at: tl.tensor, exists: tl.tensor, H: tl.constexpr, SUM: tl.constexpr
-) -> tuple:
-    """x · matrix + what is `at` the next slot, which takes the result unless only the SUM is wanted."""
-    drives = [tl.load(at + h * H, exists, 0.0) for h in (0, 1)]
-    # Scaled to 1, as states may lie outside fp16's range.
-    size = tl.maximum(tl.max(tl.maximum(tl.abs(x[0]), tl.abs(x[1])), 1, keep_dims=True), 1e-36)
+def _times(x: tl.tensor, quarters: tl.tensor, size: tl.tensor) -> list:
+    """x · M, for x as its two halves."""
     narrow = [(half * (1 / size)).to(tl.float16) for half in x]
     rest = [tl.dot(narrow[1], quarters[2 + h][1], tl.dot(narrow[0], quarters[h][1])) for h in (0, 1)]
-    x = [rest[h] * size + x[0] * quarters[h][0] + x[1] * quarters[2 + h][0] + drives[h] for h in (0, 1)]
-    if not SUM:
-        tl.store(at, x[0], exists)
-        tl.store(at + H, x[1], exists)
+    return [rest[h] * size + x[0] * quarters[h][0] + x[1] * quarters[2 + h][0] for h in (0, 1)]
+
+
+@triton.jit
+def _store(at: tl.tensor, x: tl.tensor, exists: tl.tensor, H: tl.constexpr) -> None:
+    tl.store(at, x[0], exists)
+    tl.store(at + H, x[1], exists)
+
+
+@triton.jit
+def _step(x: tl.tensor, quarters: tl.tensor, at: tl.tensor, exists: tl.tensor, H: tl.constexpr) -> tuple:
+    """Adds x · M to what is `at` the next slot, and returns the sum."""
+    drives = [tl.load(at + h * H, exists, 0.0) for h in (0, 1)]
+    size = 1.0 if at.dtype.element_ty == tl.float16 else largest(tl.maximum(tl.abs(x[0]), tl.abs(x[1])))
+    moved = _times(x, quarters, size)
+    x = [moved[h] + drives[h] for h in (0, 1)]
+    _store(at, x, exists, H)
     return x
 
 
@@ -56,87 +68,128 @@ def _step(
 def s4_chain(
     states: tl.tensor,
     matrix: tl.tensor,
-    starts: tl.tensor,
+    ends: tl.tensor,
+    powers: tl.tensor,
     power: tl.tensor,
     batch: tl.tensor,
     slots: tl.tensor,
     run: tl.tensor,
-    SUM: tl.constexpr,
     N: tl.constexpr,
     ROW: tl.constexpr,
     COLUMN: tl.constexpr,
     BACKWARD: tl.constexpr,
     BH: tl.constexpr,
 ) -> None:
-    """With SUM, fills `starts` and `power` for the level above. Without, finishes `states` from `starts`."""
+    """Steps through each run in place. Spare programs make M's `powers`, and the last `power` in fp32."""
     H: tl.constexpr = N // 2
     quarters = [
         _quarter(matrix + q // 2 * H * ROW + q % 2 * H * COLUMN, H, ROW, COLUMN, BH) for q in (0, 1, 2, 3)
     ]
-    m, n, runs = tl.program_id(0) * RUNS + tl.arange(0, RUNS), tl.arange(0, BH), tl.cdiv(slots, run)
-    m, n = m[:, None], n[None, :]
-    first, ok = m % runs * run + SUM, (m < batch * runs) & (n < H)
-    place = states + ((m // runs).to(tl.int64) * slots + (slots - 1 - first if BACKWARD else first)) * N + n
-    start = starts + m.to(tl.int64) * N + n
-    if SUM:
-        ok &= first + run <= slots
-        # Runs after the last raise the matrix: each starts from one of its rows, and has nothing added.
-        row = m - batch * runs
-        raising = (row >= 0) & (row < N) & (n < H)
-        own = matrix + row * ROW + n * COLUMN
-        x = [tl.load(place + h * H, ok, 0.0) + tl.load(own + h * H * COLUMN, raising, 0.0) for h in (0, 1)]
+    runs, n = tl.cdiv(slots, run), tl.arange(0, BH)[None, :]
+    stepping = tl.cdiv(batch * runs, RUNS)
+    # With a step outside each loop, the compiler keeps the matrix in registers instead of shared memory.
+    if tl.program_id(0) < stepping:
+        m = tl.program_id(0) * RUNS + tl.arange(0, RUNS)[:, None]
+        sequence, first, ok = (m // runs).to(tl.int64), m % runs * run, (m < batch * runs) & (n < H)
+        place = states + (sequence * slots + (slots - 1 - first if BACKWARD else first)) * N + n
+        ahead: tl.constexpr = -N if BACKWARD else N
+        x = [tl.load(place + h * H, ok, 0.0).to(tl.float32) for h in (0, 1)]
+        x = _step(x, quarters, place + ahead, ok & (first + 1 < slots), H)
+        STAGES: tl.constexpr = 2 if states.dtype.element_ty == tl.float32 else 3  # as many bytes either way
+        for t in tl.range(2, run, num_stages=STAGES):
+            x = _step(x, quarters, place + t * ahead, ok & (first + t < slots), H)
+        _store(ends + (m - sequence) * N + n, x, ok & (first + run < slots), H)  # but for a sequence's last
     else:
-        x = [tl.load(start + h * H, ok & (first > 0), 0.0) for h in (0, 1)]
-        tl.store(place, x[0], ok)
-        tl.store(place + H, x[1], ok)
-    # With a step outside the loop, the compiler keeps the matrix in registers instead of shared memory.
-    ahead: tl.constexpr = -N if BACKWARD else N
-    x = _step(x, quarters, place + ahead, ok & (first + 1 < slots), H, SUM)
-    for t in tl.range(2, run, num_stages=3):
-        x = _step(x, quarters, place + t * ahead, ok & (first + t < slots), H, SUM)
-    if SUM:
-        for h in tl.static_range(2):
-            tl.store(start + N + h * H, x[h], ok)
-            tl.store(power + row * N + n + h * H, x[h], raising)
+        row = (tl.program_id(0) - stepping) * RUNS + tl.arange(0, RUNS)[:, None]
+        at, inside = row * N + n, (row < N) & (n < H)
+        p = [tl.load(matrix + row * ROW + (n + h * H) * COLUMN, inside, 0.0) for h in (0, 1)]
+        _store(powers + at, p, inside, H)
+        p = _times(p, quarters, 1.0)
+        _store(powers + N * N + at, p, inside, H)
+        for t in range(2, run):
+            p = _times(p, quarters, 1.0)
+            _store(powers + t * N * N + at, p, inside, H)
+        _store(power + at, p, inside, H)
 
 
-def takes(N: int, chunks: int, dtype: torch.dtype, device: torch.device) -> bool:
+@triton.jit(do_not_specialize=["count", "slots", "run"])
+def s4_spread(
+    states: tl.tensor,
+    ends: tl.tensor,
+    powers: tl.tensor,
+    count: tl.tensor,
+    slots: tl.tensor,
+    run: tl.tensor,
+    N: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BK: tl.constexpr,
+) -> None:
+    """Step t of a run gets the end of the run before it, times M^(t + 1)."""
+    m = tl.program_id(0) * BM + tl.arange(0, BM)[:, None]
+    n, k = tl.program_id(1) * BN + tl.arange(0, BN)[None, :], tl.arange(0, BK)
+    end = tl.load(ends + m.to(tl.int64) * N + k[None, :], (m < count) & (k < N)[None, :], 0.0)
+    size = 1.0 if states.dtype.element_ty == tl.float16 else largest(tl.abs(end))
+    narrow = (end * (1 / size)).to(tl.float16)
+    each = tl.cdiv(slots, run) - 1
+    first = (m % each + 1) * run
+    place = states + ((m // each).to(tl.int64) * slots + (slots - 1 - first if BACKWARD else first)) * N + n
+    for t in tl.range(tl.program_id(2), run, tl.num_programs(2), num_stages=3):
+        at, exists = place + t * (-N if BACKWARD else N), (m < count) & (first + t < slots) & (n < N)
+        power = tl.load(powers + (t * N + k[:, None]) * N + n, (k < N)[:, None] & (n < N), 0.0)
+        tl.store(at, tl.load(at, exists, 0.0) + size * tl.dot(narrow, power), exists)
+
+
+def takes(N: int, dtype: torch.dtype, device: torch.device) -> bool:
     """Whether the chain is accurate enough for these states, and fits this card."""
     most_states = MOST_STATES if card_of(device).shared_bytes >= SHARED_BYTES else MOST_STATES // 2
-    return most_states >= N and chunks <= MOST_CHUNKS.get(dtype, 0)
-
-
-def _run_length(batch: int, slots: int, N: int, programs: int) -> int:
-    """The same at each level, or a little longer where that saves a second wave of programs."""
-    levels = 1
-    while LONGEST_RUN**levels < slots:
-        levels += 1
-    even = next(run for run in range(1, LONGEST_RUN + 1) if run**levels >= slots)
-    lengths = range(even, min(2 * even, slots))
-    return next((run for run in lengths if batch * cdiv(slots, run) + N <= programs * RUNS.value), even)
+    return most_states >= N and dtype in MOST_CHUNKS
 
 
 def chain(states: Tensor, matrix: Tensor, backward: bool = False) -> None:
-    """In place, states[:, j] += states[:, j − 1] @ matrix in order of j, or `backward`. The first is zero."""
+    """In place, states[:, j] += states[:, j − 1] @ matrix in order of j, or `backward`."""
     batch, slots, N = states.shape
     if slots < 2:
         return
-    run = _run_length(batch, slots, N, multiprocessors(states.device))
+    run = min(slots, LONGEST_RUN)
     runs = cdiv(slots, run)
-    starts, power = matrix.new_empty(batch, runs, N), matrix.new_empty(N, N)
+    ends, power = matrix.new_empty(batch, max(runs - 1, 1), N), matrix.new_empty(N, N)
+    powers = matrix.new_empty(run, N, N, dtype=torch.float16)
+    raised, writes = (N, (states, ends, powers, power)) if runs > 1 else (0, (states,))
+    steps = (batch * runs + raised) * (run - 1)
+    with declare("s4_chain", {"fp16": 2 * steps * N * N, "fp32": 9 * steps * N}, (states, matrix), writes):
+        s4_chain[(cdiv(batch * runs, RUNS.value) + cdiv(raised, RUNS.value),)](
+            states, matrix, ends, powers, power, batch, slots, run, N, *matrix.stride(),
+            BACKWARD=backward, BH=block(N // 2, MOST_STATES), num_warps=8,
+        )  # fmt: skip
+    if runs == 1:
+        return
+    if slots > MOST_CHUNKS.get(states.dtype, 0):
+        power = matrix
+        for _ in range(run.bit_length() - 1):
+            power = squared(power)
+    _spread(states, carried(ends, power, narrow=True), powers, backward)
 
-    def launch(summing: bool) -> None:
-        count = batch * runs + summing * N
-        flops = {"fp16": 2 * count * (run - 1) * N * N, "fp32": 9 * count * (run - 1) * N}
-        reads = (states, matrix) if summing or runs == 1 else (states, matrix, starts)
-        writes = (starts, power) if summing else (states,)
-        with declare("s4_chain", flops, reads, writes):
-            s4_chain[(cdiv(count, RUNS.value),)](
-                states, matrix, starts, power, batch, slots, run,
-                summing, N, *matrix.stride(), backward, block(N // 2, MOST_STATES), num_warps=8,
-            )  # fmt: skip
 
-    if runs > 1:
-        launch(summing=True)
-        chain(starts, power)
-    launch(summing=False)
+def _spread(states: Tensor, ends: Tensor, powers: Tensor, backward: bool) -> None:
+    (_, slots, N), run, count = states.shape, len(powers), ends.shape[0] * ends.shape[1]
+    BM, BN = 64 if count > 256 else 16, block(N, 64)
+    tiles = cdiv(count, BM), cdiv(N, BN)
+    # A program scales its ends once for all of its steps, so steps are shared out only to fill the card.
+    shares = min(run, max(1, multiprocessors(states.device) // (tiles[0] * tiles[1])))
+    flops = {"fp16": 2 * count * run * N * N, "fp32": 2 * count * run * N}
+    with declare("s4_spread", flops, (states, ends, powers), (states,)):
+        s4_spread[(*tiles, shares)](
+            states,
+            ends,
+            powers,
+            count,
+            slots,
+            run,
+            N,
+            BACKWARD=backward,
+            BM=BM,
+            BN=BN,
+            BK=block(N, MOST_STATES),
+        )

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision
+from sweeper.kernels.s4.tiles import large_flops, large_precision
+from sweeper.kernels.support import arithmetic, block, cdiv
 from sweeper.workload import declare
 
 BK = tl.constexpr(64)
@@ -129,10 +130,12 @@ def operator_gradients(grad: Tensor, after: Tensor, u: Tensor, before: Tensor, Q
     sums = u.new_empty(cdiv(rows, each), W + N, W + N, dtype=torch.float32)
     entries = (W + N) ** 2 - W * (W - d) // 2
     size = 2 * (u.nbytes + before.nbytes) + 4 * len(sums) * entries
-    with declare("s4_outer", {kind: 2 * rows * entries}, (grad, after, u, before), (sums,), size):
+    with declare(
+        "s4_outer", large_flops(2 * rows * entries, u.dtype), (grad, after, u, before), (sums,), size
+    ):
         s4_outer[tiles, tiles, len(sums)](
             grad, after, u, before, sums, rows, length if length % Q else None, each,
-            N, d, Q, dot_precision(u.dtype), BT, num_warps=8 if BT == 128 else 4, num_stages=3,
+            N, d, Q, large_precision(u.dtype), BT, num_warps=8 if BT == 128 else 4, num_stages=3,
         )  # fmt: skip
     shapes = (N, W), (W, N), (W, d), (N, N)
     sizes = [a * b for a, b in shapes]

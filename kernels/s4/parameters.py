@@ -113,6 +113,18 @@ def parameter_gradients(
     precision: str,
 ) -> list[Tensor]:
     """Of log_alpha, omega, P, B and log_dt, which are the `parameters`. B̄ heads a wider matrix."""
+    *first, shares = gradients_in_shares(parameters, ternary, bars, d_bars, precision)
+    return [*first, shares.sum()]
+
+
+def gradients_in_shares(
+    parameters: tuple[Tensor, ...],
+    ternary: bool,
+    bars: tuple[Tensor, Tensor],
+    d_bars: tuple[Tensor, Tensor],
+    precision: str,
+) -> list[Tensor]:
+    """`parameter_gradients`, with that of log_dt left as shares to add up."""
     *sized, log_dt = parameters
     (N, d), rank, W = sized[3].shape, sized[2].shape[1], bars[1].stride(0)
     joined, d_A, shares = torch.empty_like(bars[0]), torch.empty_like(bars[0]), log_dt.new_empty(N)
@@ -129,4 +141,4 @@ def parameter_gradients(
         s4_parameters_backward[(cdiv(N, 16),)](
             *sized, d_A, d_B, *small, shares, N, d, rank, ternary, ranks, block(N, 256 if ranks <= 2 else 32)
         )
-    return [*small, d_B, shares.sum()]
+    return [*small, d_B, shares]

@@ -1,4 +1,5 @@
-"""Carries states between chunks with a Brent-Kung scan, one launch a level, where chain.py cannot.
+"""Carries states between chunks with a Brent-Kung scan, one launch a level, where chain.py cannot
+and there are too many for _leaps.py.
 
 Each level uses its own accurately squared power of Ā. Stepping chunk by chunk with one rounded matrix
 would compound its error over the modes that barely decay.

@@ -15,8 +15,18 @@ def tiles(rows: int, columns: int) -> int:
 
 
 def small_precision(dtype: torch.dtype) -> str:
-    """tf32x3 reaches about fp32's accuracy with three Tensor Core products."""
-    return "ieee" if arithmetic(dtype) == "fp32" else "tf32x3"
+    """tf32x3 reaches about fp32's accuracy with three Tensor Core products. That suits every dtype."""
+    return "tf32x3"
+
+
+def large_precision(dtype: torch.dtype) -> str:
+    """For the products over all chunks."""
+    return "tf32x3" if arithmetic(dtype) == "fp32" else "tf32"
+
+
+def large_flops(count: int, dtype: torch.dtype) -> dict[str, int]:
+    kind = arithmetic(dtype)
+    return {"tf32": 3 * count} if kind == "fp32" else {kind: count}
 
 
 def small_flops(count: int, precision: str) -> dict[str, int]:

@@ -7,16 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from sweeper.models._eager import needs_gradient, needs_operator
+
 
 def fused(u: Tensor, parameters: list[Tensor], ternary: bool) -> Tensor:
-    return _forward(u, parameters, ternary)[0]
+    if needs_operator(tensors := (u, *parameters)):
+        return _forward(u, parameters, ternary)[0]
+    if needs_gradient(tensors):
+        return _S4.apply(ternary, *tensors)
+    from sweeper.kernels.s4 import s4_forward  # Triton is optional
+
+    return s4_forward(*tensors, ternary=ternary)  # type: ignore[misc, arg-type]
+
+
+class _S4(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ternary: bool, u: Tensor, *parameters: Tensor) -> Tensor:
+        from sweeper.kernels.s4 import s4_training
+
+        output = s4_training(u, parameters, ternary)
+        _save(ctx, (u, parameters, ternary), output)
+        return output[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        d_u, d_parameters, _ = _backward(ctx, grads[0])
+        return None, d_u, *d_parameters
 
 
 @torch.library.custom_op("sweeper::s4_dplr", mutates_args=())
 def _forward(
     u: Tensor, parameters: list[Tensor], ternary: bool
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    from sweeper.kernels.s4 import s4_training  # Triton is optional
+    from sweeper.kernels.s4 import s4_training
 
     return s4_training(u, parameters, ternary)  # type: ignore[return-value]
 
@@ -60,8 +83,12 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Any, ...]:
+    from sweeper.kernels.s4 import s4_backward
+
     u, *rest = ctx.saved_tensors
-    grads = _gradients(grad, u, rest[:7], ctx.ternary, rest[7:])
+    # Where a graph of the backward pass is asked for, the operator says that it has none.
+    is_plain = not torch.is_grad_enabled() and not needs_operator((grad, u))
+    grads = (s4_backward if is_plain else _gradients)(grad, u, rest[:7], ctx.ternary, rest[7:])
     return grads[0], grads[1:], None
 
 

@@ -75,8 +75,10 @@ class S4DPLR(nn.Module):
             u = u.double()
         if method == "forward":
             method = "chunked" if triton_obstacle(u.device, u.dtype) else "triton"
+        if method == "triton":
+            return self._triton(u)
         with torch.autocast(u.device.type, enabled=False):
-            return self._triton(u) if method == "triton" else self._pytorch(u, method)
+            return self._pytorch(u, method)
 
     def reference(self, u: Tensor) -> Tensor:
         return recurrence.reference(u, self._system(torch.float64))

@@ -134,3 +134,31 @@ def test_the_chains_rounding_does_not_compound():
         expected[:, j] += expected[:, j - 1] @ matrix.double()
     chain(states, matrix)
     assert error(states, expected) < 1e-3
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("narrow", [False, True])
+def test_leaps_keep_to_their_own_sequence(narrow, backward):
+    from sweeper.kernels.s4._leaps import carried
+
+    matrix, states = torch.linalg.qr(torch.randn(6, 6)).Q.to(DEVICE), torch.randn(3, 11, 6, device=DEVICE)
+    states[1] *= 1e-20  # so that the least of a neighbour's state would show
+    expected = states.double()
+    for j in range(1, 11):
+        expected[:, j] += expected[:, j - 1] @ matrix.double()
+    states, expected = (t.flip(1) if backward else t for t in (states, expected))
+    assert max(map(error, carried(states, matrix, backward, narrow), expected)) < (1e-3 if narrow else 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "length"), [("fp16", 16_384), ("fp16", 65_536), ("bf16", 65_536)])
+@torch.no_grad()
+def test_long_undamped_sequences_are_about_as_accurate_as_with_fp32_states(dtype, length, monkeypatch):
+    from sweeper.kernels.s4 import chunks
+
+    layer, u = S4DPLR(64).cuda(), torch.randn(1, length, 64, device="cuda").to(use_dtype(dtype))
+    layer.log_alpha.fill_(-9)
+    layer.P.mul_(30)
+    chained = error(layer(u, "triton"), expected := layer.reference(u))
+    monkeypatch.setattr(chunks, "takes", lambda *_: False)
+    assert chained < error(layer(u, "triton"), expected) + TOLERANCE[dtype] / 4
