@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from sweeper.kernels._replay import replayed
 from sweeper.kernels.remixed.launch import solve
-from sweeper.kernels.remixed.sums import summed
+from sweeper.kernels.remixed.sums import sum_into, summed
 from sweeper.kernels.remixed.tiles import Problem
 from sweeper.kernels.support import aligned, arithmetic, block, cdiv, dot_precision, on_device
 from sweeper.workload import declare
@@ -56,6 +56,37 @@ def remix_gate_backward(
     tl.store(d_coefficients + own[0], total, own[1])
 
 
+@triton.jit(do_not_specialize=["length"])
+def remix_outer(
+    grad: tl.tensor,
+    h: tl.tensor,
+    d_mixed: tl.tensor,
+    length: tl.tensor,
+    outputs: tl.tensor,
+    O: tl.constexpr,
+    M: tl.constexpr,
+    CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BT: tl.constexpr,
+    BO: tl.constexpr,
+    BM: tl.constexpr,
+) -> None:
+    """BO rows of one mixed weight's gradient, gradᵀ h over its chunk, in a slab of `outputs`."""
+    j = tl.program_id(0) // tl.cdiv(outputs, BO)
+    o = tl.program_id(0) % tl.cdiv(outputs, BO) * BO + tl.arange(0, BO)[:, None]
+    begin = j % tl.cdiv(length, CHUNK) * CHUNK
+    row = (j // tl.cdiv(length, CHUNK)).to(tl.int64) * length + begin
+    for start in range(0, M, BM):
+        m, total = start + tl.arange(0, BM)[None, :], tl.zeros((BO, BM), tl.float32)
+        for first in range(0, CHUNK, BT):
+            t = first + tl.arange(0, BT)
+            exists = (t < CHUNK) & (begin + t < length)
+            g = tl.load(grad + (row + t)[None, :] * O + o, exists[None, :] & (o < outputs), 0.0)
+            x = tl.load(h + (row + t)[:, None] * M + m, exists[:, None] & (m < M), 0.0)
+            total = tl.dot(g, x, total, input_precision=PRECISION)
+        tl.store(d_mixed + (j.to(tl.int64) * outputs + o) * M + m, total, (o < outputs) & (m < M))
+
+
 @triton.jit(do_not_specialize=["chunks"])
 def remix_unmix(
     d_mixed: tl.tensor,
@@ -86,13 +117,14 @@ def remix_unmix(
     tl.store(d_templates + own[0], total, own[1])
 
 
-def _gate_gradients(grad: Tensor, ungated: Tensor, coefficients: Tensor, basis: Tensor) -> list[Tensor]:
-    """Of the ungated product, the coefficients, the basis and the bias."""
+@replayed
+def _gate_gradients(grad: Tensor, ungated: Tensor, coefficients: Tensor, basis: Tensor) -> tuple[Tensor, ...]:
+    """Of the ungated product, the coefficients, and the basis with the bias as its last row."""
     (rank, O), rows, kind = basis.shape, grad.shape[0] * grad.shape[1], arithmetic(grad.dtype)
     tile, stages = (64, 3) if grad.element_size() == 2 and rank <= 32 else (32, 2)
-    reads = grad, ungated, coefficients.to(grad.dtype).contiguous(), basis.to(grad.dtype).contiguous()
+    reads = grad, ungated, coefficients, basis
     parts = grad.new_empty(cdiv(rows, tile), rank + 1, O, dtype=torch.float32)
-    writes = torch.empty_like(grad), torch.empty_like(reads[2]), parts
+    writes = torch.empty_like(grad), torch.empty_like(coefficients), parts
     flops = Counter(fp32=10 * rows * O)
     flops[kind] += 6 * rows * O * rank
     with declare("remix_gate_backward", flops, reads, writes):
@@ -100,33 +132,38 @@ def _gate_gradients(grad: Tensor, ungated: Tensor, coefficients: Tensor, basis: 
             *reads, *writes, rows, O, rank, dot_precision(grad.dtype), block(rank, 1 << 30), tile, tile,
             num_stages=stages,
         )  # fmt: skip
-    total = summed(parts)
-    return [*writes[:2], total[:-1], total[-1].clone()]
+    return *writes[:2], summed(parts)
 
 
-def _mix_gradients(grad: Tensor, h: Tensor, alpha: Tensor, templates: Tensor, chunk: int) -> list[Tensor]:
+@replayed
+def _mix_gradients(
+    grad: Tensor, h: Tensor, alpha: Tensor, templates: Tensor, chunk: int
+) -> tuple[Tensor, Tensor]:
     """Of alpha and the templates. The mixed weights' gradients exist for a slab of outputs at a time."""
-    (K, O, M), short = templates.shape, -h.shape[1] % chunk
-    grad, h = ((F.pad(t, (0, 0, 0, short)) if short else t).view(-1, chunk, t.shape[2]) for t in (grad, h))
-    chunks, shares = len(h), alpha.to(h.dtype).contiguous()
+    (batch, length, M), (K, O, _), chunks = h.shape, templates.shape, alpha.shape[0] * alpha.shape[1]
+    kind, precision, is_narrow = arithmetic(h.dtype), dot_precision(h.dtype), h.element_size() == 2
     outputs = max(1, SLAB_BYTES // (chunks * M * h.element_size()))
-    outputs = outputs // 64 * 64 or outputs
-    BJ, BS, stages = (64, 256, 3) if h.element_size() == 2 and K <= 32 else (64, 32, 2)
-    d_alpha, d_templates = [], torch.empty_like(templates)
-    for first in range(0, O, outputs):
-        slab = slice(first, first + outputs)
-        d_mixed = torch.bmm(grad[:, :, slab].mT, h)
-        size = d_mixed[0].numel()
-        parts = h.new_empty(cdiv(size, BS), *alpha.shape, dtype=torch.float32)
-        reads, writes = (d_mixed, shares, templates[:, slab]), (d_templates[:, slab], parts)
-        with declare("remix_unmix", {arithmetic(h.dtype): 4 * K * chunks * size}, reads, writes):
+    outputs = min(O, outputs // 64 * 64 or outputs)
+    outer = {"BO": 64, "BM": 128, "num_stages": 3} if is_narrow else {"BO": 64, "BM": 64, "num_stages": 2}
+    unmix = {"BS": 256, "num_stages": 3} if is_narrow and K <= 32 else {"BS": 32, "num_stages": 2}
+    slab, d_templates = h.new_empty(chunks * outputs * M), torch.empty_like(templates)
+    all_parts = h.new_empty(cdiv(outputs * M, unmix["BS"]), *alpha.shape, dtype=torch.float32)
+    d_alpha = all_parts.new_empty(cdiv(O, outputs), *alpha.shape)
+    for index, first in enumerate(range(0, O, outputs)):
+        count = min(outputs, O - first)
+        g, own, d_own = (t.narrow(1, first, count) for t in (grad.mT, templates, d_templates))
+        d_mixed, parts = slab[: chunks * count * M], all_parts[: cdiv(count * M, unmix["BS"])]
+        with declare("remix_outer", {kind: 2 * batch * length * count * M}, (g, h), (d_mixed,)):
+            remix_outer[(chunks * cdiv(count, outer["BO"]),)](
+                g, h, d_mixed, length, count, O, M, chunk, precision, BT=block(chunk, 64), **outer
+            )
+        reads, writes = (d_mixed, alpha, own), (d_own, parts)
+        with declare("remix_unmix", {kind: 4 * K * d_mixed.numel()}, reads, writes):
             remix_unmix[(len(parts),)](
-                *reads, *writes, chunks, size, O * M, K, dot_precision(h.dtype), block(K, 1 << 30), BJ, BS,
-                num_stages=stages,
-            )  # fmt: skip
-        d_alpha.append(summed(parts))
-        del d_mixed, reads  # before the next slab is allocated
-    return [summed(torch.stack(d_alpha)), d_templates]
+                *reads, *writes, chunks, count * M, O * M, K, precision, BK=block(K, 1 << 30), BJ=64, **unmix
+            )
+        sum_into(d_alpha[index], parts)
+    return summed(d_alpha), d_templates
 
 
 def remixed_backward(
@@ -145,9 +182,12 @@ def remixed_backward(
         if ungated is None or coefficients is None or gate_basis is None:
             of_gate, d_bias = [], grad.sum((0, 1), dtype=torch.float32)
         else:
-            grad, *of_gate, d_bias = _gate_gradients(grad, ungated, coefficients, gate_basis)
+            gate = (tensor.to(h.dtype).contiguous() for tensor in (coefficients, gate_basis))
+            grad, d_coefficients, total = _gate_gradients(grad, ungated, *gate)
+            of_gate, d_bias = [d_coefficients, total[:-1]], total[-1].clone()
         if grad.numel() == 0:
             return [*map(torch.zeros_like, (h, alpha, templates)), d_bias, *of_gate]
-        of_mix, d_h = _mix_gradients(grad, h, alpha, templates, chunk), torch.empty_like(h)
+        of_mix = _mix_gradients(grad, h, alpha.to(h.dtype).contiguous(), templates, chunk)
+        d_h = torch.empty_like(h)
         solve(Problem(grad, aligned(alpha.float()), templates, None, None, None, d_h, None, chunk, True))
     return [d_h, *of_mix, d_bias, *of_gate]

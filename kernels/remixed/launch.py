@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import triton
 from torch import Tensor
 
+from sweeper.kernels._replay import replayed
 from sweeper.kernels.card import HOPPER, card_of
 from sweeper.kernels.remixed import portable
 from sweeper.kernels.remixed.tiles import BO, Problem
@@ -68,8 +70,13 @@ def remixed_training(
 
 
 def solve(problem: Problem) -> None:
-    if problem.y.numel() == 0:
-        return
+    if problem.y.numel():
+        _solve(*problem)
+
+
+@replayed
+def _solve(*fields: Any) -> tuple[()]:
+    problem = Problem(*fields)
     (K, O, M, rank), h, outputs = problem.sizes, problem.h, problem.y.numel()
     reads, writes, kind = problem[:6], problem[6:8], arithmetic(h.dtype)
     given = [tensor for tensor in problem[:8] if isinstance(tensor, Tensor)]
@@ -84,6 +91,7 @@ def solve(problem: Problem) -> None:
         name, launch = _kernel(problem)
         with declare(name, flops, reads, writes, moved):
             launch(problem)
+    return ()
 
 
 def _kernel(problem: Problem) -> tuple[str, Callable[[Problem], None]]:

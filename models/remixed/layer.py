@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from sweeper.models.precision import exact
 from sweeper.models.remixed import mixing, operators
+from sweeper.models.remixed._fused import fused_layer
 from sweeper.models.support import at_least_fp32, require_whole
 
 METHODS = ("materialized", "all_templates", "triton")
@@ -71,35 +72,36 @@ class RemixedLinear(nn.Module):
         if x.dim() != 3:
             raise ValueError(f"expected x of shape [batch, tokens, features], got {list(x.shape)}")
         with torch.autocast(x.device.type, enabled=False):
-            wide = at_least_fp32(x.dtype)
-            h, routers = self._basis_and_routers(x, method == "triton")
-            alpha = exact(routers, self.template_route.to(wide)).softmax(-1)
-            coefficients = gate_basis = None
-            if context is not None:
-                coefficients = self.output_gate_coeffs(context.to(x.dtype))
-                gate_basis = (self.output_gate_scale.to(wide) * self.output_gate_basis).to(x.dtype)
-            templates = self.template_bank.to(x.dtype)
-            if method == "triton":
-                return mixing.fused(h, alpha, templates, coefficients, gate_basis, self.bias, self.chunk_size)
-            product = mixing.materialized if method == "materialized" else mixing.all_templates
-            return mixing.gated(
-                product(h, alpha, templates, self.chunk_size), coefficients, gate_basis, self.bias
-            )
+            return self._triton(x, context) if method == "triton" else self._pytorch(x, context, method)
 
-    def _basis_and_routers(self, x: Tensor, fused: bool) -> tuple[Tensor, Tensor]:
-        """A chunk's first token routes it, which keeps the layer causal."""
+    def _pytorch(self, x: Tensor, context: Tensor | None, method: str) -> Tensor:
         wide, norm = at_least_fp32(x.dtype), self.ln_basis
         gain, offset = norm.weight.to(wide), norm.bias.to(wide)
+        # A chunk's first token routes it, which keeps the layer causal.
+        h, routers = self.basis(x), x[:, :: self.chunk_size].to(wide)
+        h = F.layer_norm(h.to(wide), h.shape[-1:], gain, offset, norm.eps).to(x.dtype)
+        alpha = exact(routers, self.template_route.to(wide)).softmax(-1)
+        coefficients = gate_basis = None
+        if context is not None:
+            coefficients = self.output_gate_coeffs(context.to(x.dtype))
+            gate_basis = (self.output_gate_scale.to(wide) * self.output_gate_basis).to(x.dtype)
+        product = mixing.materialized if method == "materialized" else mixing.all_templates
+        y = product(h, alpha, self.template_bank.to(x.dtype), self.chunk_size)
+        return mixing.gated(y, coefficients, gate_basis, self.bias)
+
+    def _triton(self, x: Tensor, context: Tensor | None) -> Tensor:
+        basis, norm, chunk = self.basis, self.ln_basis, self.chunk_size
         # A replaced or wrapped basis may be more than its weight.
-        if fused and x.requires_grad and torch.is_grad_enabled() and type(self.basis) is DenseLinear:
-            h, routers = operators.ProjectionAndRouters.apply(
-                x, self.basis.weight.to(x.dtype), self.chunk_size
-            )
+        if x.requires_grad and torch.is_grad_enabled() and type(basis) is DenseLinear:
+            operands = list(operators.ProjectionAndRouters.apply(x, basis.weight.to(x.dtype), chunk))
         else:
-            h, routers = self.basis(x), x[:, :: self.chunk_size].to(wide)
-        if fused:
-            return operators.layer_norm(h, gain, offset, norm.eps), routers
-        return F.layer_norm(h.to(wide), h.shape[-1:], gain, offset, norm.eps).to(x.dtype), routers
+            operands = [basis(x), x[:, ::chunk]]
+        operands += [norm.weight.float(), norm.bias.float(), self.template_route.float()]
+        operands += [self.template_bank.to(x.dtype), self.bias.float()]
+        if context is not None:
+            coefficients = self.output_gate_coeffs(context.to(x.dtype))
+            operands += [coefficients, self.output_gate_basis.float(), self.output_gate_scale.float()]
+        return fused_layer(operands, norm.eps, chunk)
 
     def reference(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         """The definition in float64, sharing no code with the methods."""

@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from helpers import TOLERANCE, error
+from helpers import TOLERANCE, error, use_dtype
+from triton.runtime.jit import JITFunction
 
 from sweeper.models.remixed import RemixedLinear
 from sweeper.models.s4_dplr import S4DPLR
@@ -71,3 +72,22 @@ def test_under_inductor(name):
     x, grad = (torch.randn(4099, 3, 64, **BF16).transpose(0, 1) for _ in range(2))
     y = torch.compile(call, fullgraph=True)(x.requires_grad_())
     assert_right(y, torch.autograd.grad(y, [x, *parameters], grad), reference, x, parameters, grad)
+
+
+@pytest.mark.parametrize("name", ["s4", "remixed"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_replayed_steps_are_right_on_new_inputs_and_parameters(name, dtype, monkeypatch):
+    (call, reference, parameters), bound, run = layer_of(name), [], JITFunction.run
+    monkeypatch.setattr(JITFunction, "run", lambda *args, **named: bound.append(1) or run(*args, **named))
+    steps = []
+    for _ in range(4):
+        bound.clear()
+        for parameter in parameters:
+            parameter.data = 0.95 * parameter.data
+        x, grad = (torch.randn(3, 4099, 64, device="cuda", dtype=use_dtype(dtype)) for _ in range(2))
+        outputs = call(x.requires_grad_()), reference(x)
+        steps.append([(y, *torch.autograd.grad(y, [x, *parameters], grad.to(y))) for y in outputs])
+    assert bound == []
+    for got, wanted in steps:  # at the end, so that no call may have written over an earlier one's results
+        errors = [error(*pair) for pair in zip(got, wanted, strict=True) if pair[0].numel() > 1]
+        assert errors[0] < TOLERANCE[dtype] and max(errors) < 3 * TOLERANCE[dtype], errors
