@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+OUR_KERNELS := $(foreach name,s4_ remix sample_,--kernel-name kns=$(name))
+SANITIZE := compute-sanitizer --error-exitcode 1 --target-processes application-only $(OUR_KERNELS)
 
 .PHONY: sweep test test-fast lint calibrate counters bench first-use sanitize gate scale op-coverage verdicts bench-call setup
 
@@ -37,8 +39,8 @@ first-use: setup
 
 # Without PyTorch's cache, each tensor is its own allocation, whose bounds the sanitizer knows.
 sanitize: setup
-	PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 $(BIN)/python tests/kernels/launch_all.py
-	compute-sanitizer --tool racecheck --error-exitcode 1 $(BIN)/python tests/kernels/launch_all.py
+	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZE) $(BIN)/python tests/kernels/launch_all.py
+	$(SANITIZE) --tool racecheck $(BIN)/python tests/kernels/launch_all.py
 
 gate: setup
 	$(BIN)/python benchmarks/gate.py outputs/gate

@@ -108,7 +108,7 @@ def gpt_targets() -> Iterator[Target]:
 
 def sampling_targets() -> Iterator[Target]:
     for vocabulary, d in HEADS.items():
-        for rows in (1, 16, 64, 128, 200, 256):
+        for rows in (1, 16, 64, 128, 160, 200, 232, 256):
             name, ours = head(vocabulary, d, rows)
             most = 1.03 if rows <= 64 and d == 4096 else 1.15
             yield Target(f"{name}, time of the product", ours, PRODUCT, most=most)

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextvars import copy_context
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +14,8 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from sweeper.kernels.card import card_of
+from sweeper.kernels.card import HOPPER, card_of
+from sweeper.kernels.sampling import _pieces
 from sweeper.kernels.sampling.pick import sample_best, sample_pick
 from sweeper.kernels.sampling.scores import sample_tiles, sample_tiles_specialized, sample_winners
 from sweeper.kernels.sampling.truncated import draw_truncated
@@ -36,6 +38,7 @@ class Tiling(NamedTuple):
 TUNED = Tiling()
 GROUP = 32
 FEW_ROWS = 16
+_TEAM_TOKENS = _pieces.TEAMS * _pieces.TOKENS  # no power of two, so no other kernel has this `block_v`
 _TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 _BESIDE_STAGES = 2048  # bytes of shared memory for barriers and reductions
 HALF_OF_SHARED = 104 * 1024  # what a program may take, for two to fit a Hopper multiprocessor
@@ -62,6 +65,21 @@ def _fitted(tiling: Tiling, weight: Tensor) -> Tiling:
 def _uses_tma(weight: Tensor, hidden: Tensor) -> bool:
     aligned = weight.shape[1] * weight.element_size(), weight.data_ptr(), hidden.data_ptr()
     return _is_hopper(weight.device) and all(value % 16 == 0 for value in aligned)
+
+
+def _in_pieces(weight: Tensor, hidden: Tensor) -> Tiling | None:
+    """The tiling that stands for _hopper.py's kernel, where that can run."""
+    fits = len(hidden) in _pieces.ROWS and len(weight) <= _pieces.MOST_TOKENS and weight.element_size() == 2
+    if not fits or not _uses_tma(weight, hidden):
+        return None
+    if card_of(weight.device) != HOPPER or triton.knobs.runtime.interpret:
+        return None
+    try:
+        import_module("sweeper.kernels.sampling._hopper")
+    except ImportError:  # Gluon is experimental
+        return None
+    columns = _pieces.covering(len(hidden))
+    return Tiling(_TEAM_TOKENS, columns, _pieces.DEPTH, 4, _pieces.stages(columns, HOPPER.shared_bytes), True)
 
 
 def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
@@ -91,7 +109,10 @@ def candidates(weight: Tensor, hidden: Tensor, fixed: Tiling) -> list[Tiling]:
     if not options:
         raise Unsupported("warp specialisation needs Hopper's Tensor Cores and rows aligned to 16 bytes")
     chosen = {name: value for name, value in fixed._asdict().items() if value is not None}
-    return list(dict.fromkeys(_fitted(option, weight)._replace(**chosen) for option in options))
+    options = [_fitted(option, weight)._replace(**chosen) for option in options]
+    if (pieces := _in_pieces(weight, hidden)) and pieces._replace(**chosen) == pieces:
+        options.append(pieces)
+    return list(dict.fromkeys(options))
 
 
 def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
@@ -103,7 +124,7 @@ def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
         return _launch(weight, hidden, temperature, key, samples, False, tiling)[2]
 
     def agrees(tiling: Tiling) -> bool:
-        """Triton's specialising pass has miscompiled kernels, so it must match the plain one."""
+        """Triton's specialising pass has miscompiled kernels, and Gluon is experimental."""
         if not tiling.warp_specialize:
             return True
         ours, plain = (run(each, 2).logsumexp(1) for each in (tiling, candidates(weight, hidden, TUNED)[0]))
@@ -111,7 +132,7 @@ def tiling_for(weight: Tensor, hidden: Tensor, fixed: Tiling = TUNED) -> Tiling:
 
     problem = (
         *weight.shape,
-        block(len(hidden), 512),
+        _pieces.covering(len(hidden)) if len(hidden) in _pieces.ROWS else block(len(hidden), 512),
         arithmetic(weight.dtype),
         _uses_tma(weight, hidden),
         fixed,
@@ -177,7 +198,8 @@ def _launch(
     (V, D), rows = weight.shape, len(hidden)
     by_maximum = key is None or limits is not None  # how a group is scored
     BV, BH, BD, warps, stages, specialize = tiling
-    group, tma = BV if specialize else min(GROUP, BV), _uses_tma(weight, hidden)
+    in_pieces, tma = BV == _TEAM_TOKENS, _uses_tma(weight, hidden)
+    group = _pieces.GROUP if in_pieces else BV if specialize else min(GROUP, BV)
     tokens = weight.new_empty(rows, samples, dtype=torch.int64)
     logits = weight.new_empty(rows, V, dtype=torch.float32) if return_logits or limits else None
     if rows == 0:
@@ -209,20 +231,26 @@ def _launch(
         dead_barriers = stages if _leaves_dead_barriers(weight.device) else 0
         launch = partial(_with_scratch, sample_tiles_specialized[grid], STAGES=dead_barriers, depth=D)
     flops = Counter(fp32=rows * V * (1 if by_maximum else 5)) + Counter({kind: 2 * rows * V * D})
-    with declare("sample_tiles", flops, (weight, hidden, temperature), (scores, logits)):
-        launch(
-            *operands, None if by_maximum else temperature, scores, logits, rows,
-            V, D, group, dot_precision(weight.dtype), BV, BH, BD, **options,
-        )  # fmt: skip
+    name, scale = "sample_pieces" if in_pieces else "sample_tiles", None if by_maximum else temperature
+    with declare(name, flops, (weight, hidden, temperature), (scores, logits)):
+        if in_pieces:
+            from sweeper.kernels.sampling import _hopper
+
+            _hopper.launch(weight, hidden, scale, scores, logits, BH, stages)
+        else:
+            precision = dot_precision(weight.dtype)
+            launch(*operands, scale, scores, logits, rows, V, D, group, precision, BV, BH, BD, **options)
     if limits and key is not None and logits is not None:
         draw_truncated(scores, logits, temperature, key, tokens, group, *limits)
         return tokens, logits, scores
     again = 0 if return_logits else tokens.numel() * group * D
     size = scores.nbytes + tokens.nbytes + min(again * weight.element_size(), weight.nbytes)
     flops = Counter(fp32=4 * samples * scores.numel() + 2 * again)
+    warps = 16 if tokens.numel() <= multiprocessors(weight.device) else 8  # so that two programs fit at once
     with declare("sample_pick", flops, (scores, key), (tokens,), size):
         sample_pick[(tokens.numel(),)](
             weight, hidden, temperature, key, scores, logits, tokens, samples,
-            V, D, group, block(cdiv(scores.shape[1], 4), 512), block(D, 16384 // group), num_warps=16,
+            V, D, group, block(cdiv(scores.shape[1], 4), 32 * warps), block(D, 1024 * warps // group),
+            num_warps=warps,
         )  # fmt: skip
     return tokens, logits, scores

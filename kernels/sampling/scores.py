@@ -2,12 +2,20 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from sweeper.kernels.sampling.noise import gumbels
 from sweeper.kernels.sampling.pick import first_largest
 from sweeper.kernels.scopes import enter_scope, exit_scope
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def _log(mass: tl.tensor) -> tl.tensor:
+    """One instruction in place of 25, and within 1e-6 for a sum of a few numbers up to 1."""
+    return tl.log(mass) if _INTERPRETED else libdevice.fast_logf(mass)
 
 
 @triton.jit
@@ -16,7 +24,7 @@ def _score(logits: tl.tensor, scale: tl.tensor, AXIS: tl.constexpr) -> tl.tensor
     top = tl.max(logits, AXIS)
     if scale is not None:
         mass = tl.exp2((logits - tl.expand_dims(top, AXIS)) * (scale * LOG2_E))
-        top = top * scale + tl.log(tl.sum(mass, AXIS))
+        top = top * scale + _log(tl.sum(mass, AXIS))
     return top
 
 

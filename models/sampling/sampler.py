@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from sweeper.models._eager import needs_operator
 from sweeper.models.sampling.truncation import candidates, require_limits
 from sweeper.models.support import at_least_fp32, require_whole
 
@@ -49,15 +50,16 @@ def sample(
     is_truncated = not greedy and (top_k is not None or top_p is not None)
     generator = None if seed is None else _seeded(seed, hidden.device)
     if method == "triton":
+        fused = _operator if needs_operator((weight, hidden, temperature)) else _kernels
         fixed = [-1 if value is None else int(value) for value in map((tiling or {}).get, TILING)]
         if not is_truncated or (top_k is not None and top_k <= MOST_FUSED_TOP_K):
             key = None if greedy else torch.randint(2**62, (1,), device=hidden.device, generator=generator)
             limits = (top_k, top_p) if is_truncated else ()
-            tokens, logits = _fused(
+            tokens, logits = fused(
                 weight, hidden, temperature, key, num_samples, return_logits, fixed, *limits
             )
             return (tokens, logits) if return_logits else tokens
-        logits = _fused(weight, hidden, temperature, None, 1, True, fixed)[1]
+        logits = fused(weight, hidden, temperature, None, 1, True, fixed)[1]
     else:
         logits = F.linear(hidden, weight)
     draw = _multinomial if method == "multinomial" else _gumbel
@@ -93,8 +95,7 @@ def _gumbel(scaled: Tensor, count: int, generator: torch.Generator | None) -> Te
     return draws[0] if len(draws) == 1 else torch.cat(draws, 1)
 
 
-@torch.library.custom_op("sweeper::sample", mutates_args=())
-def _fused(
+def _kernels(
     weight: Tensor,
     hidden: Tensor,
     temperature: Tensor,
@@ -114,7 +115,10 @@ def _fused(
     return tokens, hidden.new_empty(0, dtype=torch.float32) if logits is None else logits
 
 
-@_fused.register_fake
+_operator = torch.library.custom_op("sweeper::sample", _kernels, mutates_args=())
+
+
+@_operator.register_fake
 def _(
     weight: Tensor,
     hidden: Tensor,

@@ -34,34 +34,41 @@ def meta(*shape, dtype=torch.float32):
 def s4(dtype):
     from sweeper.kernels.s4 import s4_backward, s4_training
 
-    extra = {torch.bfloat16: [(3, 301, 7, 34, 3)], torch.float16: [(32, 2048, 64, 256, 1)]}
-    for b, length, d, n, r in [(32, 8192, 64, 256, 1), *extra.get(dtype, [])]:
+    few = (3, 9001, 33, 34, 3) if dtype == torch.bfloat16 else (4, 2048, 64, 256, 1)
+    for b, length, d, n, r in [(32, 8192, 64, 256, 1), few]:
         parameters = meta(n // 2), meta(n // 2), meta(n, r), meta(n, d), meta(d, n), meta(d), meta()
         u = meta(b, length, d, dtype=dtype)
         s4_backward(u, u, parameters, True, s4_training(u, parameters, True)[1:])
 
 
 def remixed(dtype):
-    from sweeper.kernels import remixed
-    from sweeper.kernels.remixed import launch
+    from sweeper.kernels.remixed import _layer, launch
 
     launch.fastest = every_candidate
     awkward = [(2, 150, 14, 20, 3, 0)] + [(2, 150, 24, 40, 11, 40)] * (dtype == torch.bfloat16)
     for b, length, m, o, k, rank in [(16, 2048, 768, 3072, 8, 16), *awkward]:
-        gate = (meta(b, length, rank), meta(rank, o)) if rank else (None, None)
-        h = remixed.layer_norm(meta(b, length, m, dtype=dtype), meta(m), meta(m), 1e-5)
-        operands = h, meta(b, -(-length // 64), k), meta(k, o, m), *gate
-        remixed.remixed_backward(*remixed.remixed_training(*operands, meta(o), 64), *operands, 64)
-        remixed.layer_norm_backward(h, h, meta(m), 1e-5)
+        x, gate = meta(b, length, m, dtype=dtype), (meta(b, length, rank), meta(rank, o), meta(1))
+        weights = meta(m), meta(m), meta(m, k), meta(k, o, m), meta(o)
+        operands = _layer.Operands(x, x[:, ::64], *weights, *(gate if rank else ()))
+        y, *kept = _layer.forward(operands, 1e-5, 64, keep=True)
+        _layer.backward(y, operands, kept, 1e-5, 64)
 
 
 def sampling(dtype):
     from sweeper.kernels.sampling import launch
 
     seed = meta(1, dtype=torch.int64)
-    for v, d, h in [(151936, 4096, 1), (151936, 4096, 64), (151936, 4096, 256), (1001, 37, 5)]:
+    for v, d, h in [
+        (151936, 4096, 1),
+        (151936, 4096, 64),
+        (151936, 4096, 256),
+        (128256, 8192, 232),
+        (1001, 37, 5),
+    ]:
         weight, hidden, key = meta(v, d, dtype=dtype), meta(h, d, dtype=dtype), seed if v > 1001 else None
         tilings = launch.candidates(weight, hidden, launch.TUNED)
+        if h == 232:  # the other kernels are those of 256 rows
+            tilings = tilings[-1:] if dtype == torch.bfloat16 else []
         for tiling in tilings if dtype == torch.bfloat16 else tilings[:1]:
             launch._launch(weight, hidden, meta(1), key, 1, key is None, tiling)
         if h == 256 and dtype == torch.bfloat16:

@@ -1,4 +1,9 @@
-"""Launches every kernel at a small, ragged size, for compute-sanitizer: `make sanitize`."""
+"""Launches every kernel at a small, ragged size, for compute-sanitizer: `make sanitize`.
+
+Words such as `s4 bfloat16` choose one kernel family and dtype.
+"""
+
+import sys
 
 import torch
 from triton.runtime.jit import JITFunction
@@ -17,21 +22,38 @@ def every_candidate(kernel, problem, candidates, run, *checks):
     return option
 
 
-def main():
+def s4(dtype):
+    layer = S4DPLR(24, 34, 3).cuda()
+    for length in (701, 701, 701, 32 * 530 + 5):  # the third is a replay, and the last has very many chunks
+        layer(
+            torch.randn(2, length, 24, device="cuda", dtype=dtype, requires_grad=True), "triton"
+        ).sum().backward()
+
+
+def remixed(dtype):
+    layer = RemixedLinear(24, 72, 40, 24).cuda()
+    for _ in range(3):
+        x, context = (torch.randn(3, 150, 24, device="cuda", dtype=dtype, requires_grad=True) for _ in "xc")
+        layer(x, context, "triton").sum().backward()
+
+
+def sampling(dtype):
+    for width, rows in ((72, 3), (37, 21), (72, 83)):
+        weight, hidden = (torch.randn(n, width, device="cuda", dtype=dtype) for n in (301, rows))
+        sample(weight, hidden, torch.ones((), device="cuda"))
+        sample(weight, hidden, torch.ones((), device="cuda"), top_k=7, top_p=0.9)
+
+
+def main(family=None, dtype=None):
     remixed_launch.fastest = sampling_launch.fastest = every_candidate
     launched, run = set(), JITFunction.run
     JITFunction.run = lambda self, *args, **kwargs: launched.add(self.__name__) or run(self, *args, **kwargs)
-    for dtype in (torch.bfloat16, torch.float32):
-        x = torch.randn(3, 701, 24, device="cuda", dtype=dtype, requires_grad=True)
-        S4DPLR(24, 34, 3).cuda()(x, "triton").sum().backward()
-        RemixedLinear(24, 72, 40, 24).cuda()(x[:, :150], x[:, :150], "triton").sum().backward()
-        for width, rows in ((72, 3), (37, 21)):
-            weight, hidden = (torch.randn(n, width, device="cuda", dtype=dtype) for n in (301, rows))
-            sample(weight, hidden, torch.ones((), device="cuda"))
-            sample(weight, hidden, torch.ones((), device="cuda"), top_k=7, top_p=0.9)
+    for name in [dtype] if dtype else ["bfloat16", "float32"]:
+        for launch in [globals()[family]] if family else [s4, remixed, sampling]:
+            launch(getattr(torch, name))
     torch.cuda.synchronize()
     print(*sorted(launched))
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

@@ -13,10 +13,19 @@ from helpers import environment
 SHARED_BYTES = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 TENSOR_MEMORY_COLUMNS = 512  # of sm_100, where accumulators live
 WITH_PRODUCTS = {
-    "s4": {"s4_operators", "s4_states", "s4_chain", "s4_scan", "s4_outputs", "s4_outer"}
+    "s4": {
+        "s4_operators",
+        "s4_states",
+        "s4_chain",
+        "s4_spread",
+        "s4_leap",
+        "s4_scan",
+        "s4_outputs",
+        "s4_outer",
+    }
     | {f"s4_{step}_backward" for step in ("operators", "double", "step", "solve")},
-    "remixed": {"remix", "remix_gate_backward", "remix_unmix"},
-    "sampling": {"sample_tiles", "sample_winners"},
+    "remixed": {"remix", "remix_gate_backward", "remix_outer", "remix_unmix"},
+    "sampling": {"sample_tiles", "sample_winners", "sample_pieces"},
 }
 
 
@@ -47,8 +56,13 @@ def test_fits_the_card_and_has_tensor_cores_only_where_allowed(name, capability)
             if kernel["dtype"] == dtype and kernel["mma"]
         }
         has_room = SHARED_BYTES[capability] > 99 * 1024  # for the chain at 256 states
-        unused = {"tf32": {"s4_chain"}, "bf16": {"s4_scan"} if has_room else set()}.get(dtype, set())
-        assert with_mma == (set() if dtype == "fp32" else WITH_PRODUCTS[name] - unused)
+        if dtype in ("tf32", "fp32"):
+            unused = {"s4_chain", "s4_spread", "sample_pieces"}
+        else:
+            unused = {"s4_scan"} if has_room else set()
+            unused |= set() if capability == 90 else {"sample_pieces"}
+        is_true_fp32 = dtype == "fp32" and name != "s4"  # S4 splits each product into three
+        assert with_mma == (set() if is_true_fp32 else WITH_PRODUCTS[name] - unused)
     specialized = any(kernel["name"].endswith("_specialized") for kernel in kernels)
     assert specialized == (capability == 90 and name != "s4")
     has_dead_barriers = specialized and name == "sampling" and triton.__version__.startswith(("3.6.", "3.7."))
