@@ -225,6 +225,15 @@ def test_only_what_got_worse_is_red(tmp_path, open_page):
     assert sentence.locator(".slower").inner_text() == "2.00× slower at seq_len=16"
 
 
+def test_only_what_got_faster_is_green(tmp_path, open_page):
+    before = store(tmp_path / "a", [run(ms=1, seq_len=n, git_commit="f" * 40) for n in (8, 16)])
+    after = store(tmp_path / "b", [run(ms=n / 16, seq_len=n, git_commit="0" * 40) for n in (8, 16)])
+    assert sweeper("report", before, after, "--out", tmp_path / "out", "--formats", "none").returncode == 0
+    sentence = open_page(tmp_path / "out").locator(".contrasts li")
+    assert sentence.inner_text().endswith("; no clear difference at seq_len=16.")
+    assert sentence.locator(".faster").inner_text() == "2.00× faster at seq_len=8"
+
+
 def test_a_gradients_error_is_marked_and_is_still_a_number(tmp_path, open_page):
     checked = {"phase": "forward_backward", "rel_error": 4e-3, "check_resolution": 0.01}
     rows = [run("a", grad_rel_error=0.02, **checked), run("b", grad_rel_error=1e-3, **checked)]
