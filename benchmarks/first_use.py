@@ -6,14 +6,14 @@ import sys
 import tempfile
 import time
 
-from bench import WIDE
 from limits import Reading, judge
 
 MOST_S = 30
+REMIXED = "model=remixed_linear batch_size=16 seq_len=2048 d_model=768"
 HEAD = "model=lm_head_sampling model.vocab_size=151936 d_model=4096 phase=forward"
 CASES = [
     *(f"model=s4_dplr shape={shape} phase=forward_backward" for shape in ("small", "long", "wide")),
-    *(f"{WIDE} {ratio} phase=forward_backward" for ratio in ("model.out_ratio=4", "model.in_ratio=4")),
+    *(f"{REMIXED} {ratio} phase=forward_backward" for ratio in ("model.out_ratio=4", "model.in_ratio=4")),
     *(f"{HEAD} batch_size={rows}" for rows in (1, 256)),
 ]
 

@@ -76,6 +76,11 @@ def test_the_kernels_sweeps_measure_what_the_targets_need_and_nothing_twice(scri
     assert sorted(used, key=str) == sorted(row["request_id"] for row in rows)
 
 
+def test_each_first_use_is_one_case(script):
+    cases = script("counters").cases
+    assert {len(cases(f"{words} method=triton")) for words in script("first_use").CASES} == {1}
+
+
 def test_the_cold_timer_may_differ_by_a_share_or_by_microseconds(script):
     times = {1: 3.4, 8: 7.1, 64: 104.0}
     rows = pd.DataFrame([run("elementwise", us / 1e3, **{"model.megabytes": mb}) for mb, us in times.items()])
