@@ -22,7 +22,10 @@ def out(tmp_path_factory):
 def test_the_folder_runs_from_anywhere_and_shows_a_wrong_edit(out, tmp_path):
     done = sweeper("extract", out, "Norm", "--to", tmp_path / "norm")
     assert done.returncode == 0, done.stderr
-    assert "seq_len=512" in done.stdout and "Of 2 points" in done.stdout
+    # At these sizes, noise can make either point the one that saves more.
+    points = load(out, "targets").query("site == 'Norm'").merge(load(out)[["case_id", "seq_len"]])
+    length = int(points["seq_len"][points["recoverable_ms"].idxmax()])
+    assert f"seq_len={length}," in done.stdout and "Of 2 points" in done.stdout
     assert "rsqrt" in (tmp_path / "norm/draft.py").read_text()
     mine, config = tmp_path / "norm/mine.py", tmp_path / "norm/conf/model/Norm.yaml"
     (tmp_path / "norm/wrong.py").write_text(mine.read_text().replace(".mean(", ".sum("))
@@ -34,7 +37,7 @@ def test_the_folder_runs_from_anywhere_and_shows_a_wrong_edit(out, tmp_path):
     statuses = dict(zip(rows["method"], rows["status"], strict=True))
     assert statuses == {"eager": "ok", "compiled": "ok", "mine": "ok", "wrong": "incorrect"}, ran.stdout
     assert set(rows["dtype"]) == {"fp32"} and set(rows["phase"]) == {"forward"}
-    assert set(rows["model.shapes"]) == {"float32[4,512,64]"} and rows["seq_len"].isna().all()
+    assert set(rows["model.shapes"]) == {f"float32[4,{length},64]"} and rows["seq_len"].isna().all()
 
 
 @pytest.fixture
