@@ -35,7 +35,8 @@ def s4(dtype):
     from sweeper.kernels.s4 import s4_backward, s4_training
 
     few = (3, 9001, 33, 34, 3) if dtype == torch.bfloat16 else (4, 2048, 64, 256, 1)
-    for b, length, d, n, r in [(32, 8192, 64, 256, 1), few]:
+    extra = {torch.bfloat16: [(3, 301, 7, 34, 3)], torch.float16: [(32, 2048, 64, 256, 1)]}
+    for b, length, d, n, r in [(32, 8192, 64, 256, 1), few, *extra.get(dtype, [])]:
         parameters = meta(n // 2), meta(n // 2), meta(n, r), meta(n, d), meta(d, n), meta(d), meta()
         u = meta(b, length, d, dtype=dtype)
         s4_backward(u, u, parameters, True, s4_training(u, parameters, True)[1:])
