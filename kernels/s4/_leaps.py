@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels.s4.tiles import loaded, product, small_flops, stored, tile_of, tiles
+from sweeper.kernels.s4.tiles import _square, loaded, product, small_flops, stored, tiles
 from sweeper.kernels.support import block, cdiv
 from sweeper.workload import declare
 
@@ -24,13 +24,6 @@ FEW_STATES = 1024  # up to here, a launch costs more than its arithmetic
 def largest(magnitudes: tl.tensor) -> tl.tensor:
     """Of each row. A state is divided by it on its way to fp16, whose range it may lie outside."""
     return tl.maximum(tl.max(magnitudes, 1, keep_dims=True), 1e-36)
-
-
-@triton.jit
-def _square(tile: tl.tensor, power: tl.tensor, result: tl.tensor, N: tl.constexpr) -> None:
-    """It serves a transposed matrix too, whose square is then transposed."""
-    at = tile_of(tile, N, N)
-    stored(result, N, at, product(at, power, N, 1, power, N, 1, N, "ieee"), False)
 
 
 @triton.jit

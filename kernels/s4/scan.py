@@ -15,7 +15,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels.s4.tiles import product, small_flops, stored, tile_of, tiles
+from sweeper.kernels.s4.tiles import _square, product, small_flops, stored, tiles
 from sweeper.kernels.support import cdiv
 from sweeper.workload import declare
 
@@ -51,8 +51,7 @@ def s4_scan(
             True,
         )
     else:
-        at = tile_of(tile - carrying, N, N)
-        stored(squared, N, at, product(at, power, N, 1, power, N, 1, N, "ieee"), False)
+        _square(tile - carrying, power, squared, N)
 
 
 def scan_shifted(states: Tensor, matrix: Tensor, precision: str, backward: bool = False) -> None:

@@ -26,7 +26,7 @@ def large_precision(dtype: torch.dtype) -> str:
 
 def large_flops(count: int, dtype: torch.dtype) -> dict[str, int]:
     kind = arithmetic(dtype)
-    return {"tf32": 3 * count} if kind == "fp32" else {kind: count}
+    return small_flops(count, large_precision(dtype)) if kind == "fp32" else {kind: count}
 
 
 def small_flops(count: int, precision: str) -> dict[str, int]:
@@ -78,3 +78,10 @@ def product(
         b = tl.load(right + k[:, None] * RIGHT_STEP + at[1] * RIGHT_COLUMN, at[3] & (k < depth)[:, None], 0.0)
         total = tl.dot(a, b, total, input_precision=PRECISION)
     return total
+
+
+@triton.jit
+def _square(tile: tl.tensor, power: tl.tensor, result: tl.tensor, N: tl.constexpr) -> None:
+    """It serves a transposed matrix too, whose square is then transposed."""
+    at = tile_of(tile, N, N)
+    stored(result, N, at, product(at, power, N, 1, power, N, 1, N, "ieee"), False)

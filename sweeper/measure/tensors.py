@@ -67,6 +67,14 @@ def total_bytes(group: Iterable[Tensor]) -> int:
     return sum(sizes.values())
 
 
+def _memory(tensor: Tensor) -> int:
+    """The same for a tensor and its views."""
+    try:
+        return tensor.untyped_storage().data_ptr()
+    except RuntimeError:  # it has no storage, as a sparse tensor or one under vmap
+        return id(tensor)
+
+
 def module_of(fn: Any) -> nn.Module | None:
     """The module that a callable is, or is a method or a partial application of."""
     while isinstance(fn, functools.partial):

@@ -11,6 +11,8 @@ from sweeper.analyze.grid.points import point_keys
 from sweeper.analyze.grid.shown import Shown, cell, changed
 from sweeper.report import places, text
 
+_SAME = "no clear difference"
+
 
 @dataclass(frozen=True)
 class Contrast:
@@ -18,6 +20,11 @@ class Contrast:
     outcome: str
     verdict: str  # the gravest at any point
     worse: str  # the start of `outcome` that says where it fails or is slower, if anywhere
+
+    @property
+    def _coloured(self) -> str:
+        """The start of `outcome` that a page shows in the verdict's colour."""
+        return self.worse or self.outcome.partition(f"; {_SAME}")[0]
 
     def __str__(self) -> str:
         return f"{self.subject}: {self.outcome}."
@@ -81,4 +88,4 @@ def _words(verdict: str, pairs: list[Pair]) -> str:
         return f"fails ({text.listed(pair.row['status'] for pair in pairs)})"
     if verdict == "fixed":
         return f"no longer fails ({text.listed(pair.base['status'] for pair in pairs)})"
-    return "no clear difference" if verdict == "same" else text.faster(pair.speedup for pair in pairs)
+    return _SAME if verdict == "same" else text.faster(pair.speedup for pair in pairs)

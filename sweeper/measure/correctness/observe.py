@@ -24,7 +24,7 @@ from sweeper.measure.seeds import random_state, seed_everything
 from sweeper.measure.state import Layout, Values, differing, same
 from sweeper.measure.step import Step
 from sweeper.measure.structure import Path, leaves, tensors_in
-from sweeper.measure.tensors import clone, tensors
+from sweeper.measure.tensors import _memory, clone, tensors
 from sweeper.measure.training import NOTHING_TO_TRAIN, TrainingStep
 from sweeper.workload import Skip
 
@@ -161,7 +161,7 @@ class _Call:
             }
             surface = [path for path, leaf in outputs.items() if isinstance(leaf, Tensor)]
         self.live = {path: outputs[path] for path in surface if outputs[path].requires_grad}
-        returned = {_storage(leaf) for leaf in outputs.values()} - {None}
+        returned = {_memory(leaf) for leaf in outputs.values() if type(leaf) is Tensor}
         return Observation(
             # Copied at once: backward, the next call or the oracle may write the same memory.
             outputs={path: _rows_of(_kept(leaf), rows) for path, leaf in outputs.items()},
@@ -169,7 +169,9 @@ class _Call:
             live={path: (out.shape, out.dtype, out.device) for path, out in self.live.items()},
             before=before,
             written={path: _rows_of(_kept(leaf), rows, path) for path, leaf in written.items()},
-            returned=[path for path, leaf in written.items() if _storage(leaf) in returned],
+            returned=[
+                path for path, leaf in written.items() if type(leaf) is Tensor and _memory(leaf) in returned
+            ],
             rows=self.trial.rows,
             seconds=seconds,
             drew_random_numbers=drew,
@@ -221,12 +223,6 @@ def _kept(leaf: Any) -> Tensor:
     if isinstance(leaf, Tensor):
         return leaf.detach().clone()
     return torch.tensor(np.asarray(leaf))
-
-
-def _storage(leaf: Any) -> int | None:
-    if type(leaf) is not Tensor or leaf.layout != torch.strided:
-        return None
-    return leaf.untyped_storage().data_ptr()
 
 
 def _rows_of(tensor: Tensor, rows: Sequence[int] | None, argument: Path = (0,)) -> Tensor:

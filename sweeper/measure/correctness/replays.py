@@ -18,7 +18,7 @@ from sweeper.measure.seeds import random_state
 from sweeper.measure.state import Values
 from sweeper.measure.step import Step
 from sweeper.measure.structure import reached, tensors_in
-from sweeper.measure.tensors import is_inexact, without_repeats
+from sweeper.measure.tensors import _memory, is_inexact, without_repeats
 
 _POISON = 0x4D  # fits every type
 NOISE_FACTOR, EAGER_CALLS = 3, 4
@@ -53,11 +53,11 @@ def replay_fault(step: Step, replay: Callable[[], Any], outputs: Any, on_new_val
         before = random_state(current_device())
         eager = result(step)
         is_random = random_state(current_device()) != before
-        held = {_address(t) for _, t in reached((step.fn, step.resident())) if isinstance(t, Tensor)}
+        held = {_memory(t) for _, t in reached((step.fn, step.resident())) if isinstance(t, Tensor)}
         step.reset()
         again = _comparable(step())
-        held |= set(map(_address, again))  # a buffer that every call returns belongs to the method
-        fresh = [t for t in captured if _address(t) not in held and t.dtype != torch.bool]
+        held |= set(map(_memory, again))  # a buffer that every call returns belongs to the method
+        fresh = [t for t in captured if _memory(t) not in held and t.dtype != torch.bool]
         got = result(replayed)
         if fresh and all(bool((tensor == _POISON).all()) for tensor in fresh):
             return "a replay does not write its output"
@@ -107,8 +107,3 @@ def _comparable(returned: Any) -> list[Tensor]:
     return [
         t for t in found if type(t) is Tensor and t.layout == torch.strided and t.numel() and not t.is_nested
     ]
-
-
-def _address(tensor: Tensor) -> int:
-    plain = tensor.layout == torch.strided and type(tensor.detach()) is Tensor
-    return tensor.untyped_storage().data_ptr() if plain else 0

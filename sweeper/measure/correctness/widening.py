@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from sweeper.measure.device import tf32
 from sweeper.measure.internals import tree_map
 from sweeper.measure.structure import reached
+from sweeper.measure.tensors import _memory
 
 Wider = Mapping[torch.dtype, torch.dtype]
 
@@ -38,14 +39,6 @@ def widened(root: Any, wider: Wider) -> Iterator[None]:
 def _casts_up(func: Any, values: Sequence[Any]) -> bool:
     names_a_wide_type = any(value is torch.float32 or value is torch.float64 for value in values)
     return func in (Tensor.float, Tensor.double) or (func is Tensor.to and names_a_wide_type)
-
-
-def _memory(tensor: Tensor) -> int:
-    """The same for a tensor and its views."""
-    try:
-        return tensor.untyped_storage().data_ptr()
-    except RuntimeError:  # it has no storage, as a sparse tensor or one under vmap
-        return id(tensor)
 
 
 class Widening(TorchFunctionMode):
