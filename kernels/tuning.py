@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import statistics
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from pathlib import Path
@@ -17,13 +18,15 @@ import triton
 from triton.compiler import CompilationError
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
-from triton.testing import do_bench
 
 from sweeper.kernels.support import INTERPRETED
 from sweeper.workload import Skip
 
 T = TypeVar("T")
 _chosen: dict[Hashable, Any] = {}
+_CHOICE = "fastest_on_device.json"
+_BUDGET_MS, _FEWEST_CALLS, _MOST_CALLS = 50, 5, 100
+_HEAD_START_CYCLES = 1_000_000  # for each call: about 0.5 ms, in which Python can launch it
 
 
 class Unsupported(Skip, ValueError):
@@ -46,13 +49,13 @@ def fastest(
         # Kept on disk, so that every process of a sweep runs the same configuration.
         name = repr((kernel.cache_key, problem, options, torch.cuda.get_device_name(), triton.__version__))
         cache = get_cache_manager(hashlib.sha256(name.encode()).hexdigest())
-        if path := cache.get_file("choice.json"):
+        if path := cache.get_file(_CHOICE):
             index = json.loads(Path(path).read_text())
         elif torch.cuda.is_current_stream_capturing():
             return _untuned(options, needs_check)
         else:
             index = _race(options, run, is_right)
-            cache.put(json.dumps(index), "choice.json", binary=False)
+            cache.put(json.dumps(index), _CHOICE, binary=False)
         _chosen[key] = options[index]
     return _chosen[key]
 
@@ -64,13 +67,31 @@ def _untuned(options: Sequence[T], needs_check: Callable[[T], bool]) -> T:
     return options[0]
 
 
+def _device_ms(call: Callable[[], Any]) -> float:
+    """With a cold L2. `do_bench` would also time Python's launch, which replays and graphs leave out."""
+    flush = triton.runtime.driver.active.get_empty_cache_for_benchmark()
+
+    def median_ms(calls: int) -> float:
+        pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(calls)]
+        torch.cuda._sleep(calls * _HEAD_START_CYCLES)
+        for start, end in pairs:
+            flush.zero_()
+            start.record()
+            call()
+            end.record()
+        torch.cuda.synchronize()
+        return statistics.median(start.elapsed_time(end) for start, end in pairs)
+
+    return median_ms(max(_FEWEST_CALLS, min(_MOST_CALLS, round(_BUDGET_MS / median_ms(1)))))
+
+
 def _race(options: Sequence[T], run: Callable[[T], Any], is_right: Callable[[T], bool]) -> int:
     times, reason = {}, ""
     for index, option in enumerate(options):
         try:
             run(option)
             if is_right(option):
-                times[index] = do_bench(partial(run, option), warmup=10, rep=40, return_mode="median")
+                times[index] = _device_ms(partial(run, option))
             else:
                 reason = f"{option}: its results are wrong"
         except (CompilationError, OutOfResources, RuntimeError) as error:
