@@ -6,20 +6,17 @@ Triton proper cannot give two warp groups the same left operand and different ri
 
 from __future__ import annotations
 
-import torch
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from sweeper.kernels._gluon import close_ring, descriptor, load, open_ring
 from sweeper.kernels.remixed.portable import FEW_TEMPLATES
 from sweeper.kernels.remixed.tiles import BO, Problem, token_tile, work_item
 from sweeper.kernels.support import cdiv, multiprocessors
 
 GROUP, BT, BM, STAGES = gl.constexpr(8), gl.constexpr(64), gl.constexpr(32), gl.constexpr(3)
-load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # its name in Triton 3.6
 
 
 @gluon.jit
@@ -192,12 +189,7 @@ def remix_specialized(
 ) -> None:
     xs = gl.allocate_shared_memory(h.dtype, [STAGES * GROUP, BT, BM], h.layout)
     ws = gl.allocate_shared_memory(h.dtype, [STAGES * K] + templates.block_type.shape, templates.layout)  # noqa: RUF005
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=2)
-    hopper.fence_async_shared()
+    full, empty = open_ring(STAGES, 2)
     descriptors, pointers, shared = (
         (h, templates, coefficients, gate_basis),
         (alpha, bias, y, ungated),
@@ -212,9 +204,7 @@ def remix_specialized(
         [4, 1],
         [240, 24],
     )
-    for stage in gl.static_range(STAGES):
-        mbarrier.invalidate(full.index(stage))
-        mbarrier.invalidate(empty.index(stage))
+    close_ring(full, empty, STAGES)
 
 
 def takes(problem: Problem) -> bool:
@@ -229,22 +219,15 @@ def takes(problem: Problem) -> bool:
     return fits and problem.h.element_size() == 2 and O % 8 == M % 8 == rank % 8 == 0
 
 
-def _descriptor(tensor: Tensor, *box: int) -> TensorDescriptor:
-    dtype = gl.bfloat16 if tensor.dtype == torch.bfloat16 else gl.float16
-    return TensorDescriptor.from_tensor(
-        tensor, list(box), gl.NVMMASharedLayout.get_default_for(list(box), dtype)
-    )
-
-
 def launch(problem: Problem) -> None:
     h, alpha, templates, coefficients, gate_basis, bias, y, ungated, chunk, transposed = problem
-    rows = _descriptor(h.flatten(0, 1), BT.value, BM.value)
-    weights = _descriptor(templates, 1, *((BM.value, BO.value) if transposed else (BO.value, BM.value)))
+    rows = descriptor(h.flatten(0, 1), BT.value, BM.value)
+    weights = descriptor(templates, 1, *((BM.value, BO.value) if transposed else (BO.value, BM.value)))
     gate = rows, weights  # what is absent is never read, but each warp group needs something to be passed
     if coefficients is not None and gate_basis is not None:
         gate = (
-            _descriptor(coefficients.flatten(0, 1), BT.value, BM.value),
-            _descriptor(gate_basis[None], 1, BO.value, BM.value),
+            descriptor(coefficients.flatten(0, 1), BT.value, BM.value),
+            descriptor(gate_basis[None], 1, BO.value, BM.value),
         )
     work = cdiv(problem.tiles, GROUP.value) * cdiv(y.shape[2], BO.value)
     remix_specialized[(min(work, multiprocessors(h.device)),)](

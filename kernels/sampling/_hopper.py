@@ -13,15 +13,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from sweeper.kernels.remixed.hopper import _descriptor, load
+from sweeper.kernels._gluon import close_ring, descriptor, load, open_ring
 from sweeper.kernels.sampling import _pieces
 from sweeper.kernels.sampling.scores import LOG2_E
 from sweeper.kernels.support import cdiv, multiprocessors
 
 BV, BD = gl.constexpr(_pieces.TOKENS), gl.constexpr(_pieces.DEPTH)
 TEAMS, GROUP = gl.constexpr(_pieces.TEAMS), gl.constexpr(_pieces.GROUP)
-# A multiprocessor has 512 registers for each thread of a warp group, and the fetching warp takes a group's.
 MOST_HELD = gl.constexpr(232)  # rows: with more, a team's sums and weights overflow its registers
+# A multiprocessor has 512 registers for each thread of a warp group, and the fetching warp takes a group's.
 FETCH_REGISTERS = gl.constexpr(24)
 TEAM_REGISTERS = gl.constexpr((512 - FETCH_REGISTERS.value) // TEAMS.value // 8 * 8)
 
@@ -38,8 +38,8 @@ def _first_token(turn: gl.tensor, team: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def _turns(V: gl.constexpr) -> gl.tensor:
-    return gl.cdiv(V - gl.program_id(0) * BV, TEAMS * gl.num_programs(0) * BV)
+def _turns(END: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(END - gl.program_id(0) * BV, TEAMS * gl.num_programs(0) * BV)
 
 
 @gluon.jit
@@ -47,14 +47,14 @@ def _fetch(
     weight: gl.tensor,
     hiddens: gl.tensor,
     shared: gl.tensor,
-    V: gl.constexpr,
+    END: gl.constexpr,
     STEPS: gl.constexpr,
     PIECES: gl.constexpr,
     STAGES: gl.constexpr,
 ) -> None:
     """What lies outside a tensor arrives as zeros."""
     ws, hs, full, empty = shared
-    for step in range(_turns(V) * STEPS):
+    for step in range(_turns(END) * STEPS):
         stage, start = step % STAGES, step % STEPS * BD
         mbarrier.wait(empty.index(stage), step // STAGES & 1 ^ 1)
         mbarrier.expect(full.index(stage), (TEAMS * BV + _first_row(PIECES, len(hs))) * BD * 2)
@@ -121,6 +121,7 @@ def _multiply(
     outputs: gl.tensor,
     shared: gl.tensor,
     V: gl.constexpr,
+    END: gl.constexpr,
     STEPS: gl.constexpr,
     PIECES: gl.constexpr,
     STAGES: gl.constexpr,
@@ -131,9 +132,9 @@ def _multiply(
     ws, hs, full, empty = shared
     # Several pieces read the weights once, into registers, unless their sums leave no room for that.
     HELD: gl.constexpr = len(hs) > 1 and _first_row(PIECES, len(hs)) <= MOST_HELD
-    for turn in range(_turns(V)):
+    for turn in range(_turns(END)):
         first = _first_token(turn, TEAM)
-        if first < V:
+        if first < END:
             totals = [_zeros(buffers) for buffers in hs]
             for step in range(turn * STEPS, (turn + 1) * STEPS):
                 stage, sums = step % STAGES, ()
@@ -159,9 +160,9 @@ def _multiply(
 
 
 @gluon.jit
-def _buffers(descriptor: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
-    shape: gl.constexpr = [COUNT] + descriptor.block_type.shape  # noqa: RUF005
-    return gl.allocate_shared_memory(descriptor.dtype, shape, descriptor.layout)
+def _buffers(source: gl.tensor, COUNT: gl.constexpr) -> gl.tensor:
+    shape: gl.constexpr = [COUNT] + source.block_type.shape  # noqa: RUF005
+    return gl.allocate_shared_memory(source.dtype, shape, source.layout)
 
 
 @gluon.jit(do_not_specialize=["rows"])
@@ -176,6 +177,7 @@ def sample_pieces(
     logits: gl.tensor,
     rows: gl.tensor,
     V: gl.constexpr,
+    END: gl.constexpr,
     STEPS: gl.constexpr,
     PIECES: gl.constexpr,
     STAGES: gl.constexpr,
@@ -186,26 +188,19 @@ def sample_pieces(
         (hidden_a, hidden_b, hidden_c, hidden_d)[: len(PIECES)],
         (temperature, scores, logits, rows),
     )
-    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
-    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    full, empty = open_ring(STAGES, TEAMS)
     shared = _buffers(weight, STAGES * TEAMS), [_buffers(hidden, STAGES) for hidden in hiddens], full, empty
-    for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=1)
-        mbarrier.init(empty.index(stage), count=TEAMS)
-    hopper.fence_async_shared()
     gl.warp_specialize(
         [
-            (_multiply, (outputs, shared, V, STEPS, PIECES, STAGES, DRAWS, LOGITS, 0)),
-            (_multiply, (outputs, shared, V, STEPS, PIECES, STAGES, DRAWS, LOGITS, 1)),
-            (_multiply, (outputs, shared, V, STEPS, PIECES, STAGES, DRAWS, LOGITS, 2)),
-            (_fetch, (weight, hiddens, shared, V, STEPS, PIECES, STAGES)),
+            (_multiply, (outputs, shared, V, END, STEPS, PIECES, STAGES, DRAWS, LOGITS, 0)),
+            (_multiply, (outputs, shared, V, END, STEPS, PIECES, STAGES, DRAWS, LOGITS, 1)),
+            (_multiply, (outputs, shared, V, END, STEPS, PIECES, STAGES, DRAWS, LOGITS, 2)),
+            (_fetch, (weight, hiddens, shared, END, STEPS, PIECES, STAGES)),
         ],
         [4, 4, 1],
         [TEAM_REGISTERS, TEAM_REGISTERS, FETCH_REGISTERS],
     )
-    for stage in gl.static_range(STAGES):
-        mbarrier.invalidate(full.index(stage))
-        mbarrier.invalidate(empty.index(stage))
+    close_ring(full, empty, STAGES)
 
 
 def launch(
@@ -216,13 +211,15 @@ def launch(
     logits: Tensor | None,
     columns: int,
     stages: int,
+    end: int,
 ) -> None:
+    """For the tokens before `end`."""
     (V, D), pieces = weight.shape, _pieces.pieces(columns)
-    hiddens = [_descriptor(hidden, piece, BD.value) for piece in pieces]
+    hiddens = [descriptor(hidden, piece, BD.value) for piece in pieces]
     # What is absent is never read, but each warp group needs something to be passed.
     sample_pieces[(min(multiprocessors(weight.device), cdiv(V, BV.value)),)](
-        _descriptor(weight, BV.value, BD.value), *(hiddens * _pieces.MOST)[: _pieces.MOST],
+        descriptor(weight, BV.value, BD.value), *(hiddens * _pieces.MOST)[: _pieces.MOST],
         scores if temperature is None else temperature, scores, scores if logits is None else logits,
-        rows=len(hidden), V=V, STEPS=cdiv(D, BD.value), PIECES=tuple(pieces), STAGES=stages,
+        rows=len(hidden), V=V, END=end, STEPS=cdiv(D, BD.value), PIECES=tuple(pieces), STAGES=stages,
         DRAWS=temperature is not None, LOGITS=logits is not None,
     )  # fmt: skip

@@ -27,3 +27,9 @@ def covering(rows: int) -> int:
 
 def stages(columns: int, shared_bytes: int) -> int:
     return min(5, (shared_bytes - BESIDE_STAGES) // (2 * DEPTH * (TEAMS * TOKENS + columns)))
+
+
+def taken(vocabulary: int, programs: int) -> int:
+    """The tokens to give the kernel. A last turn for a few programs is long, and the others would wait."""
+    left = vocabulary % (programs * TEAMS * TOKENS)
+    return vocabulary - left if left < min(vocabulary, programs * TOKENS // 2) else vocabulary

@@ -39,6 +39,7 @@ TUNED = Tiling()
 GROUP = 32
 FEW_ROWS = 16
 _TEAM_TOKENS = _pieces.TEAMS * _pieces.TOKENS  # no power of two, so no other kernel has this `block_v`
+_FOR_THE_REST = Tiling(64, 64, 128, 4, 6, False)  # small tiles spread a few tokens over the whole card
 _TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 _BESIDE_STAGES = 2048  # bytes of shared memory for barriers and reductions
 HALF_OF_SHARED = 104 * 1024  # what a program may take, for two to fit a Hopper multiprocessor
@@ -184,6 +185,108 @@ def _with_scratch(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> None
     context.run(launch, *args, **kwargs)
 
 
+def _tiled(
+    weight: Tensor, hidden: Tensor, tiling: Tiling, tokens: int
+) -> tuple[tuple[int], Any, dict[str, Any]]:
+    """The grid, the operands and the settings of a launch of scores.py for that many tokens."""
+    (V, D), (BV, BH, BD, warps, stages, specialize) = weight.shape, tiling
+    # Where two programs fit, one loads while the other scores.
+    each = 2 if stages * (BV + BH) * BD * weight.element_size() <= HALF_OF_SHARED and warps <= 4 else 1
+    grid = (min(each * multiprocessors(weight.device), cdiv(tokens, BV) * cdiv(len(hidden), BH)),)
+    settings = {"rows": len(hidden), "V": V, "D": D, "PRECISION": dot_precision(weight.dtype)}
+    settings |= {"BV": BV, "BH": BH, "BD": BD, "num_warps": warps, "num_stages": stages}
+    if specialize:
+        return grid, (weight, hidden), settings
+    if not _uses_tma(weight, hidden):
+        return grid, (weight, hidden), settings | {"TMA": False}
+    boxes = TensorDescriptor.from_tensor(weight, [BV, BD]), TensorDescriptor.from_tensor(hidden, [BH, BD])
+    return grid, boxes, settings | {"TMA": True}
+
+
+def _flops(weight: Tensor, hidden: Tensor, for_each_logit: int) -> Counter[str]:
+    flops = Counter(fp32=for_each_logit * len(hidden) * len(weight))
+    flops[arithmetic(weight.dtype)] += 2 * len(hidden) * weight.numel()
+    return flops
+
+
+def _draw_at_once(
+    weight: Tensor,
+    hidden: Tensor,
+    temperature: Tensor,
+    key: Tensor | None,
+    tokens: Tensor,
+    logits: Tensor | None,
+    tiling: Tiling,
+) -> Tensor:
+    """Returns the scores of each program's winners."""
+    grid, operands, settings = _tiled(weight, hidden, tiling, len(weight))
+    scores, winners = (weight.new_empty(len(hidden), *grid, dtype=t) for t in (torch.float32, torch.int32))
+    reads, writes = (weight, hidden, temperature, key), (scores, winners, logits)
+    with declare("sample_winners", _flops(weight, hidden, 8), reads, writes):
+        sample_winners[grid](*operands, temperature, key, *writes, **settings)
+    with declare("sample_best", {"fp32": scores.numel()}, (scores, winners), (tokens,)):
+        sample_best[(len(hidden),)](scores, winners, tokens, *grid, len(weight), block(*grid, 1 << 30))
+    return scores
+
+
+def _score(
+    weight: Tensor,
+    hidden: Tensor,
+    temperature: Tensor | None,
+    scores: Tensor,
+    logits: Tensor | None,
+    tiling: Tiling,
+    group: int,
+    first: int = 0,
+) -> None:
+    """The tokens from `first` on. Without a temperature, a group's score is its largest logit."""
+    grid, operands, settings = _tiled(weight, hidden, tiling, len(weight) - first)
+    launch: Any = partial(sample_tiles[grid], FIRST_TILE=first // tiling.block_v)
+    if tiling.warp_specialize:
+        dead_barriers = tiling.num_stages if _leaves_dead_barriers(weight.device) else 0
+        launch = partial(
+            _with_scratch, sample_tiles_specialized[grid], STAGES=dead_barriers, depth=settings["D"]
+        )
+    with _declared("sample_tiles", weight, hidden, temperature, scores, logits, slice(first, None), group):
+        launch(*operands, temperature, scores, logits, GROUP=group, **settings)
+
+
+def _score_in_pieces(
+    weight: Tensor,
+    hidden: Tensor,
+    temperature: Tensor | None,
+    scores: Tensor,
+    logits: Tensor | None,
+    tiling: Tiling,
+    group: int,
+) -> None:
+    from sweeper.kernels.sampling import _hopper
+
+    tensors = weight, hidden, temperature, scores, logits
+    end = _pieces.taken(len(weight), multiprocessors(weight.device))
+    with _declared("sample_pieces", *tensors, slice(end), group):
+        _hopper.launch(*tensors, tiling.block_h, tiling.num_stages, end)
+    if end < len(weight):
+        _score(*tensors, _FOR_THE_REST, group, end)
+
+
+def _declared(
+    name: str,
+    weight: Tensor,
+    hidden: Tensor,
+    temperature: Tensor | None,
+    scores: Tensor,
+    logits: Tensor | None,
+    tokens: slice,
+    group: int,
+) -> Any:
+    own = weight[tokens]
+    writes = scores[:, : cdiv(len(own), group)], None if logits is None else logits[:, tokens]
+    return declare(
+        name, _flops(own, hidden, 1 if temperature is None else 5), (own, hidden, temperature), writes
+    )
+
+
 def _launch(
     weight: Tensor,
     hidden: Tensor,
@@ -197,49 +300,28 @@ def _launch(
     """`limits` are top-k and top-p."""
     (V, D), rows = weight.shape, len(hidden)
     by_maximum = key is None or limits is not None  # how a group is scored
-    BV, BH, BD, warps, stages, specialize = tiling
-    in_pieces, tma = BV == _TEAM_TOKENS, _uses_tma(weight, hidden)
-    group = _pieces.GROUP if in_pieces else BV if specialize else min(GROUP, BV)
+    in_pieces = tiling.block_v == _TEAM_TOKENS
+    group = (
+        _pieces.GROUP
+        if in_pieces
+        else tiling.block_v
+        if tiling.warp_specialize
+        else min(GROUP, tiling.block_v)
+    )
     tokens = weight.new_empty(rows, samples, dtype=torch.int64)
     logits = weight.new_empty(rows, V, dtype=torch.float32) if return_logits or limits else None
     if rows == 0:
         return tokens, logits, weight.new_empty(0, cdiv(V, group), dtype=torch.float32)
-    operands: Any = weight, hidden
-    if tma and not specialize:
-        operands = (
-            TensorDescriptor.from_tensor(weight, [BV, BD]),
-            TensorDescriptor.from_tensor(hidden, [BH, BD]),
-        )
-    # Where two programs fit, one loads while the other scores.
-    each = 2 if stages * (BV + BH) * BD * weight.element_size() <= HALF_OF_SHARED and warps <= 4 else 1
-    grid = (min(each * multiprocessors(weight.device), cdiv(V, BV) * cdiv(rows, BH)),)
-    kind, options = arithmetic(weight.dtype), {"num_warps": warps, "num_stages": stages}
-    if not by_maximum and samples == 1 and rows <= min(FEW_ROWS, BH) and not specialize:
-        scores, winners = (weight.new_empty(rows, *grid, dtype=t) for t in (torch.float32, torch.int32))
-        flops = Counter(fp32=8 * rows * V) + Counter({kind: 2 * rows * V * D})
-        with declare("sample_winners", flops, (weight, hidden, temperature, key), (scores, winners, logits)):
-            sample_winners[grid](
-                *operands, temperature, key, scores, winners, logits, rows,
-                V, D, dot_precision(weight.dtype), BV, BH, BD, tma, **options,
-            )  # fmt: skip
-        with declare("sample_best", {"fp32": scores.numel()}, (scores, winners), (tokens,)):
-            sample_best[(rows,)](scores, winners, tokens, *grid, V, block(*grid, 1 << 30))
-        return tokens, logits, scores
+    scale = None if by_maximum else temperature
+    if (
+        not by_maximum
+        and samples == 1
+        and rows <= min(FEW_ROWS, tiling.block_h)
+        and not tiling.warp_specialize
+    ):
+        return tokens, logits, _draw_at_once(weight, hidden, temperature, key, tokens, logits, tiling)
     scores = weight.new_empty(rows, cdiv(V, group), dtype=torch.float32)
-    launch: Any = partial(sample_tiles[grid], TMA=tma)
-    if specialize:
-        dead_barriers = stages if _leaves_dead_barriers(weight.device) else 0
-        launch = partial(_with_scratch, sample_tiles_specialized[grid], STAGES=dead_barriers, depth=D)
-    flops = Counter(fp32=rows * V * (1 if by_maximum else 5)) + Counter({kind: 2 * rows * V * D})
-    name, scale = "sample_pieces" if in_pieces else "sample_tiles", None if by_maximum else temperature
-    with declare(name, flops, (weight, hidden, temperature), (scores, logits)):
-        if in_pieces:
-            from sweeper.kernels.sampling import _hopper
-
-            _hopper.launch(weight, hidden, scale, scores, logits, BH, stages)
-        else:
-            precision = dot_precision(weight.dtype)
-            launch(*operands, scale, scores, logits, rows, V, D, group, precision, BV, BH, BD, **options)
+    (_score_in_pieces if in_pieces else _score)(weight, hidden, scale, scores, logits, tiling, group)
     if limits and key is not None and logits is not None:
         draw_truncated(scores, logits, temperature, key, tokens, group, *limits)
         return tokens, logits, scores

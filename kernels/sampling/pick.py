@@ -6,6 +6,46 @@ import triton.language as tl
 from sweeper.kernels.sampling.noise import gumbels
 
 
+@triton.jit
+def _scores_at(scores: tl.tensor, group: tl.tensor, GROUPS: tl.constexpr) -> tl.tensor:
+    """A group without a score is never drawn."""
+    score = tl.load(scores + group, group < GROUPS, -float("inf"))
+    return tl.where(score == score, score, -float("inf"))
+
+
+@triton.jit
+def _best_group(scores: tl.tensor, GROUPS: tl.constexpr, BG: tl.constexpr) -> tl.tensor:
+    best, choice = tl.full((BG,), -float("inf"), tl.float32), tl.zeros((BG,), tl.int32)
+    for start in tl.range(0, GROUPS, BG, loop_unroll_factor=8):
+        group = start + tl.arange(0, BG)
+        score = _scores_at(scores, group, GROUPS)
+        choice, best = tl.where(score > best, group, choice), tl.maximum(best, score)
+    return first_largest(best, choice, GROUPS - 1)
+
+
+@triton.jit
+def _drawn_group(
+    scores: tl.tensor,
+    key: tl.tensor,
+    row: tl.tensor,
+    sample: tl.tensor,
+    GROUPS: tl.constexpr,
+    BG: tl.constexpr,
+) -> tl.tensor:
+    """A lane holds every BG-th group. Drawing a lane, then a group in it, needs little noise."""
+    lane = tl.arange(0, BG)
+    top, mass = tl.full((BG,), -3e38, tl.float32), tl.zeros((BG,), tl.float32)  # finite, to be subtracted
+    for start in tl.range(0, GROUPS, BG, loop_unroll_factor=8):
+        score = _scores_at(scores, start + lane, GROUPS)
+        higher = tl.maximum(top, score)
+        top, mass = higher, mass * tl.exp(top - higher) + tl.exp(score - higher)
+    of_lanes = top + tl.log(tl.maximum(mass, 1.0)) + gumbels(key, lane, row, sample, 1)[0]
+    EACH: tl.constexpr = triton.next_power_of_2((GROUPS + BG - 1) // BG)
+    group = first_largest(of_lanes, lane, BG - 1) + BG * tl.arange(0, EACH)
+    of_groups = _scores_at(scores, group, GROUPS) + gumbels(key, group, row, sample, 1)[1]
+    return first_largest(of_groups, group, GROUPS - 1)
+
+
 @triton.jit(do_not_specialize=["samples"])
 def sample_pick(
     weight: tl.tensor,
@@ -26,17 +66,11 @@ def sample_pick(
     GROUPS: tl.constexpr = (V + GROUP - 1) // GROUP
     draw = tl.program_id(0)
     row, sample = (draw // samples).to(tl.int64), draw % samples
-    best, choice = tl.full((BG,), -float("inf"), tl.float32), tl.zeros((BG,), tl.int32)
-    for start in range(0, GROUPS, 4 * BG):
-        if key is not None:
-            noise = gumbels(tl.load(key), start + tl.arange(0, BG), row, sample, 1)
-        for part in tl.static_range(4):
-            group = start + part * BG + tl.arange(0, BG)
-            score = tl.load(scores + row * GROUPS + group, group < GROUPS, -float("inf"))
-            if key is not None:
-                score += noise[part]
-            choice, best = tl.where(score > best, group, choice), tl.maximum(best, score)
-    token = first_largest(best, choice, GROUPS - 1) * GROUP + tl.arange(0, GROUP)
+    if key is None:
+        group = _best_group(scores + row * GROUPS, GROUPS, BG)
+    else:
+        group = _drawn_group(scores + row * GROUPS, tl.load(key), row, sample, GROUPS, BG)
+    token = group * GROUP + tl.arange(0, GROUP)
 
     if logits is not None:
         logit = tl.load(logits + row * V + token, token < V)

@@ -136,12 +136,15 @@ def sample_tiles(
     BH: tl.constexpr,
     BD: tl.constexpr,
     TMA: tl.constexpr,
+    FIRST_TILE: tl.constexpr = 0,
 ) -> None:
     """Tokens lie along a tile's columns, where a group's sum needs few shuffles. No temperature is greedy."""
     GROUPS: tl.constexpr = (V + GROUP - 1) // GROUP
     row_tiles = tl.cdiv(rows, BH)
     scale = None if temperature is None else 1 / tl.load(temperature).to(tl.float32)
-    for work in range(tl.program_id(0), tl.cdiv(V, BV) * row_tiles, tl.num_programs(0)):
+    for work in range(
+        FIRST_TILE * row_tiles + tl.program_id(0), tl.cdiv(V, BV) * row_tiles, tl.num_programs(0)
+    ):
         # Programs that run together share a tile of W, so it leaves DRAM once.
         tile, first_row = work // row_tiles, work % row_tiles * BH
         token, row = tile * BV + tl.arange(0, BV), first_row + tl.arange(0, BH)

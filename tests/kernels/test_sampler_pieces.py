@@ -17,6 +17,11 @@ def test_every_count_of_rows_is_covered_by_pieces_that_wgmma_takes():
     assert _pieces.pieces(_pieces.covering(200)) == [128, 64, 8]
 
 
+def test_only_a_nearly_empty_last_turn_is_left_to_small_tiles():
+    assert _pieces.taken(128_256, 132) == 5 * 132 * 192  # and 24 teams' tokens are left
+    assert [_pieces.taken(tokens, 132) for tokens in (9, 25_344, 151_936)] == [9, 25_344, 151_936]
+
+
 @pytest.fixture
 def in_pieces(monkeypatch):
     if torch.cuda.get_device_capability() != (9, 0):
