@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from itertools import pairwise
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -119,9 +118,7 @@ def record(launcher: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Plan
     recorder = _Recorder()
     outputs = recorder.call(launcher, args)
     given = [place for place, value in enumerate(args) if isinstance(value, Tensor)]
-    extents = sorted((_extent(args[place]) for place in given), key=lambda extent: extent.start)
-    # Where arguments overlap, an address does not tell which of them was meant.
-    if not recorder.can_repeat or any(a.stop > b.start for a, b in pairwise(extents)):
+    if not recorder.can_repeat:
         return outputs, None
     try:
         return outputs, _plan(recorder, args, given, outputs)
@@ -130,14 +127,40 @@ def record(launcher: Callable[..., Any], args: Sequence[Any]) -> tuple[Any, Plan
 
 
 class _Unknown(Exception):
-    """A launch has a tensor from elsewhere, or an output is no whole allocation of the call's."""
+    """A launch has a tensor of no one known origin, or an output is no whole allocation of the call's."""
 
 
 def _owner(view: Tensor, tensors: Sequence[Tensor]) -> int:
-    for index, tensor in enumerate(tensors):
-        if _lies_in(view, tensor):
-            return index
-    raise _Unknown
+    """Where arguments overlap, an address does not tell which was meant, but the very object does."""
+    owners = [index for index, tensor in enumerate(tensors) if tensor is view]
+    owners = owners or [index for index, tensor in enumerate(tensors) if _lies_in(view, tensor)]
+    if len(owners) != 1:
+        raise _Unknown
+    return owners[0]
+
+
+def _packed(temporaries: Sequence[Tensor], launches: Sequence[Any]) -> tuple[list[int], int]:
+    """Each one's offset in one buffer, and its size. Two may share bytes if one is done before the other."""
+    views = [[getattr(value, "base", value) for value in values] for _, _, values in launches]
+    placed: dict[int, tuple[range, range]] = {}  # the launches that it lives through, and its bytes
+    for index, tensor in sorted(enumerate(temporaries), key=lambda pair: -pair[1].nbytes):
+        uses = [
+            n for n, own in enumerate(views) for v in own if isinstance(v, Tensor) and _lies_in(v, tensor)
+        ]
+        life = range(min(uses, default=0), max(uses, default=0) + 1)
+        taken = [own for other, own in placed.values() if _overlap(other, life)]
+        size = cdiv(tensor.nbytes, BOUNDARY) * BOUNDARY
+        places = (range(start, start + size) for start in sorted([0, *(own.stop for own in taken)]))
+        placed[index] = (
+            life,
+            next(place for place in places if not any(_overlap(place, own) for own in taken)),
+        )
+    places = (placed[index][1] for index in range(len(temporaries)))
+    return [place.start for place in places], max((own.stop for _, own in placed.values()), default=0)
+
+
+def _overlap(one: range, other: range) -> bool:
+    return one.start < other.stop and other.start < one.stop
 
 
 def _plan(recorder: _Recorder, args: Sequence[Any], given: list[int], outputs: Sequence[Tensor]) -> Plan:
@@ -147,11 +170,9 @@ def _plan(recorder: _Recorder, args: Sequence[Any], given: list[int], outputs: S
 
     tensors = [args[place] for place in given] + list(outputs)
     homes = [(buffer, 0) for buffer in range(len(tensors))]
-    arena, size = len(tensors), 0
-    for tensor in temporaries:
-        tensors.append(tensor)
-        homes.append((arena, size))
-        size += cdiv(tensor.nbytes, BOUNDARY) * BOUNDARY
+    offsets, size = _packed(temporaries, recorder.launches)
+    homes += [(len(tensors), offset) for offset in offsets]
+    tensors += temporaries
     allocations: list[Any] = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in outputs]
     if size:
         allocations.append(((size,), (1,), torch.uint8))

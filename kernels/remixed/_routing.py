@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels._replay import replayed
 from sweeper.kernels.support import block, cdiv, on_device
 from sweeper.workload import declare
 
@@ -150,7 +149,6 @@ def routed(
     return alpha, bases[0], bases[1]
 
 
-@replayed
 def routing_gradients(
     routers: Tensor,
     route: Tensor,
@@ -160,9 +158,9 @@ def routing_gradients(
     d_alpha: Tensor,
     d_basis: Tensor | None,
 ) -> tuple[Tensor, ...]:
-    """Of the routers and the route, then of G and its scale if there is a gate."""
+    """In fp32: of the routers and the route, then of G and its scale if there is a gate."""
     sizes, reads = _sizes(routers, route, G), (routers, route, G, gate_scale, alpha, d_alpha, d_basis)
-    writes = [None if tensor is None else tensor.new_empty(tensor.shape) for tensor in reads[:4]]
+    writes = [None if tensor is None else route.new_empty(tensor.shape) for tensor in reads[:4]]
     flops = {"fp32": 4 * routers.numel() * sizes["K"] + 3 * sizes["RANK"] * sizes["O"]}
     with on_device(routers, route), declare("remix_route_backward", flops, reads, writes):
         remix_route_backward[(cdiv(sizes["I"], BI.value) + 1,)](

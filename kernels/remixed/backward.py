@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from sweeper.kernels._replay import replayed
+from sweeper.kernels.remixed._copy import converted
 from sweeper.kernels.remixed.launch import solve
-from sweeper.kernels.remixed.sums import sum_into, summed
+from sweeper.kernels.remixed.sums import summed
 from sweeper.kernels.remixed.tiles import Problem
 from sweeper.kernels.support import aligned, arithmetic, block, cdiv, dot_precision, on_device
 from sweeper.workload import declare
@@ -102,6 +103,7 @@ def remix_unmix(
     BK: tl.constexpr,
     BJ: tl.constexpr,
     BS: tl.constexpr,
+    ADD: tl.constexpr = False,
 ) -> None:
     """From BS entries of every mixed weight's gradient: those of the templates, and a part of alpha's."""
     s, k = tl.program_id(0) * BS + tl.arange(0, BS)[None, :], tl.arange(0, BK)
@@ -113,11 +115,11 @@ def remix_unmix(
         at, ok = j * K + k[None, :], (j < chunks) & (k < K)[None, :]
         d = tl.load(d_mixed + j * size + s, (j < chunks) & (s < size), 0.0)
         total = tl.dot(tl.load(alpha + at, ok, 0.0).T, d, total, input_precision=PRECISION)
-        tl.store(parts + at, tl.dot(d, template.T, input_precision=PRECISION), ok)
+        earlier = tl.load(parts + at, ok, 0.0) if ADD else None  # from the slabs before this one
+        tl.store(parts + at, tl.dot(d, template.T, earlier, input_precision=PRECISION), ok)
     tl.store(d_templates + own[0], total, own[1])
 
 
-@replayed
 def _gate_gradients(grad: Tensor, ungated: Tensor, coefficients: Tensor, basis: Tensor) -> tuple[Tensor, ...]:
     """Of the ungated product, the coefficients, and the basis with the bias as its last row."""
     (rank, O), rows, kind = basis.shape, grad.shape[0] * grad.shape[1], arithmetic(grad.dtype)
@@ -135,12 +137,13 @@ def _gate_gradients(grad: Tensor, ungated: Tensor, coefficients: Tensor, basis: 
     return *writes[:2], summed(parts)
 
 
-@replayed
 def _mix_gradients(
     grad: Tensor, h: Tensor, alpha: Tensor, templates: Tensor, chunk: int
 ) -> tuple[Tensor, Tensor]:
     """Of alpha and the templates. The mixed weights' gradients exist for a slab of outputs at a time."""
     (batch, length, M), (K, O, _), chunks = h.shape, templates.shape, alpha.shape[0] * alpha.shape[1]
+    if grad.numel() == 0:
+        return torch.zeros_like(alpha), torch.zeros_like(templates)
     kind, precision, is_narrow = arithmetic(h.dtype), dot_precision(h.dtype), h.element_size() == 2
     outputs = max(1, SLAB_BYTES // (chunks * M * h.element_size()))
     outputs = min(O, outputs // 64 * 64 or outputs)
@@ -148,8 +151,8 @@ def _mix_gradients(
     unmix = {"BS": 256, "num_stages": 3} if is_narrow and K <= 32 else {"BS": 32, "num_stages": 2}
     slab, d_templates = h.new_empty(chunks * outputs * M), torch.empty_like(templates)
     all_parts = h.new_empty(cdiv(outputs * M, unmix["BS"]), *alpha.shape, dtype=torch.float32)
-    d_alpha = all_parts.new_empty(cdiv(O, outputs), *alpha.shape)
-    for index, first in enumerate(range(0, O, outputs)):
+    alpha = converted(alpha, h.dtype)
+    for first in range(0, O, outputs):
         count = min(outputs, O - first)
         g, own, d_own = (t.narrow(1, first, count) for t in (grad.mT, templates, d_templates))
         d_mixed, parts = slab[: chunks * count * M], all_parts[: cdiv(count * M, unmix["BS"])]
@@ -158,12 +161,39 @@ def _mix_gradients(
                 g, h, d_mixed, length, count, O, M, chunk, precision, BT=block(chunk, 64), **outer
             )
         reads, writes = (d_mixed, alpha, own), (d_own, parts)
-        with declare("remix_unmix", {kind: 4 * K * d_mixed.numel()}, reads, writes):
+        with declare(
+            "remix_unmix", {kind: 4 * K * d_mixed.numel()}, (*reads, parts if first else None), writes
+        ):
             remix_unmix[(len(parts),)](
-                *reads, *writes, chunks, count * M, O * M, K, precision, BK=block(K, 1 << 30), BJ=64, **unmix
-            )
-        sum_into(d_alpha[index], parts)
-    return summed(d_alpha), d_templates
+                *reads, *writes, chunks, count * M, O * M, K, precision, BK=block(K, 1 << 30), BJ=64,
+                ADD=first > 0, **unmix,
+            )  # fmt: skip
+    return summed(all_parts), d_templates
+
+
+@replayed
+def _of_parameters(
+    grad: Tensor,
+    ungated: Tensor | None,
+    h: Tensor,
+    alpha: Tensor,
+    templates: Tensor,
+    coefficients: Tensor | None,
+    basis: Tensor | None,
+    chunk: int,
+) -> tuple[Tensor, ...]:
+    """What `_mix_gradients` returns, then what `_gate_gradients` does if there is a gate."""
+    with on_device(grad, h, alpha, templates):
+        if ungated is None or coefficients is None or basis is None:
+            return _mix_gradients(grad, h, alpha, templates, chunk)
+        of_gate = _gate_gradients(grad, ungated, coefficients, basis)
+        return *_mix_gradients(of_gate[0], h, alpha, templates, chunk), *of_gate
+
+
+def _of_h(d_ungated: Tensor, alpha: Tensor, templates: Tensor, chunk: int) -> Tensor:
+    d_h = d_ungated.new_empty(*d_ungated.shape[:2], templates.shape[2])
+    solve(Problem(d_ungated, alpha, templates, None, None, None, d_h, None, chunk, True))
+    return d_h
 
 
 def remixed_backward(
@@ -178,16 +208,14 @@ def remixed_backward(
 ) -> list[Tensor]:
     """The gradients of h, alpha, the templates and the bias, then of the gate's operands if it has any."""
     grad, h, templates = (aligned(tensor.to(h.dtype)) for tensor in (grad, h, templates))
-    with on_device(grad, h, alpha, templates):
-        if ungated is None or coefficients is None or gate_basis is None:
-            of_gate, d_bias = [], grad.sum((0, 1), dtype=torch.float32)
-        else:
-            gate = (tensor.to(h.dtype).contiguous() for tensor in (coefficients, gate_basis))
-            grad, d_coefficients, total = _gate_gradients(grad, ungated, *gate)
-            of_gate, d_bias = [d_coefficients, total[:-1]], total[-1].clone()
-        if grad.numel() == 0:
-            return [*map(torch.zeros_like, (h, alpha, templates)), d_bias, *of_gate]
-        of_mix = _mix_gradients(grad, h, alpha.to(h.dtype).contiguous(), templates, chunk)
-        d_h = torch.empty_like(h)
-        solve(Problem(grad, aligned(alpha.float()), templates, None, None, None, d_h, None, chunk, True))
-    return [d_h, *of_mix, d_bias, *of_gate]
+    alpha = aligned(alpha.float())
+    if ungated is None or coefficients is None or gate_basis is None:
+        of_mix = list(_of_parameters(grad, None, h, alpha, templates, None, None, chunk))
+        rest = [grad.sum((0, 1), dtype=torch.float32)]
+    else:
+        gate = coefficients.to(h.dtype).contiguous(), gate_basis.to(h.dtype).contiguous()
+        *of_mix, grad, d_coefficients, total = _of_parameters(
+            grad, ungated, h, alpha, templates, *gate, chunk
+        )
+        rest = [total[-1].clone(), d_coefficients, total[:-1]]
+    return [_of_h(grad, alpha, templates, chunk), *of_mix, *rest]

@@ -7,7 +7,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from sweeper.kernels._replay import replayed
 from sweeper.kernels.remixed.sums import summed
 from sweeper.kernels.support import block, cdiv, multiprocessors, on_device
 from sweeper.workload import declare
@@ -78,31 +77,25 @@ def _tiling(width: int) -> dict[str, int]:
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-    return _forward(x.contiguous(), weight.contiguous(), bias.contiguous(), eps)[0]
-
-
-@replayed
-def _forward(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> tuple[Tensor]:
     M = x.shape[-1]
     if weight.shape != (M,) or bias.shape != (M,):
         raise ValueError(f"expected a weight and a bias of shape ({M},), got {weight.shape} and {bias.shape}")
-    reads, y, tiling = (x, weight, bias), torch.empty_like(x), _tiling(M)
+    reads, y, tiling = (
+        (x.contiguous(), weight.contiguous(), bias.contiguous()),
+        x.new_empty(x.shape),
+        _tiling(M),
+    )
     with on_device(*reads), declare("remix_norm", {"fp32": 7 * x.numel()}, reads, (y,)):
         remix_norm[(cdiv(x.numel() // M, tiling["BT"]),)](*reads, y, x.numel() // M, eps, M, **tiling)
-    return (y,)
+    return y
 
 
 def layer_norm_backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """The gradient of x, and those of the weight and the bias as two rows."""
-    return _backward(grad.contiguous(), x.contiguous(), weight.contiguous(), eps)
-
-
-@replayed
-def _backward(grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    reads, M = (grad, x, weight), x.shape[-1]
+    reads, M = (grad.contiguous(), x.contiguous(), weight.contiguous()), x.shape[-1]
     rows, tiling = x.numel() // M, _tiling(M)
     programs = min(cdiv(rows, tiling["BT"]), cdiv(8, tiling["num_warps"]) * multiprocessors(x.device))
-    d_x, parts = torch.empty_like(x), x.new_empty(programs, 2, M, dtype=torch.float32)
+    d_x, parts = x.new_empty(x.shape), x.new_empty(programs, 2, M, dtype=torch.float32)
     with on_device(*reads):
         with declare("remix_norm_backward", {"fp32": 16 * x.numel()}, reads, (d_x, parts)):
             remix_norm_backward[(programs,)](*reads, d_x, parts, rows, eps, M, **tiling)

@@ -1,6 +1,6 @@
-"""The layer after its dense projections, as one operator. Triton is optional, so it is imported when called.
+"""The layer after its dense projection, as one operator. Triton is optional, so it is imported when called.
 
-`operands` are the fields of `Operands` in kernels/remixed/_layer.py, less the gate's three where it has none.
+`operands` are the fields of `Operands` in kernels/remixed/_layer.py, less those at the end that are None.
 """
 
 from __future__ import annotations
@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from sweeper.models._eager import needs_gradient, needs_operator
@@ -18,6 +19,11 @@ def fused_layer(operands: list[Tensor], eps: float, chunk: int) -> Tensor:
     if needs_operator(operands):
         return _operator(operands, eps, chunk, keep)[0]
     return _Remixed.apply(eps, chunk, *operands) if keep else _forward(operands, eps, chunk, keep)[0]
+
+
+def projected_layer(x: Tensor, weight: Tensor, parameters: list[Tensor], eps: float, chunk: int) -> Tensor:
+    """With the projection, for an x that needs a gradient. `parameters` follow the routers."""
+    return _Projected.apply(eps, chunk, x, weight, *parameters)
 
 
 def _forward(operands: list[Tensor], eps: float, chunk: int, keep: bool) -> list[Tensor]:
@@ -42,16 +48,20 @@ _gradients_operator = torch.library.custom_op("sweeper::remixed_backward", _grad
 def _(operands: list[Tensor], eps: float, chunk: int, keep: bool) -> list[Tensor]:
     projected, routers, _, _, route, templates, _, *gate = operands
     y = projected.new_empty(*projected.shape[:2], templates.shape[1])
-    kept = [projected.new_empty(projected.shape), route.new_empty(*routers.shape[:2], len(templates))]
-    if gate:
-        kept += [projected.new_empty(gate[1].shape), torch.empty_like(y)]
-    return [y, *kept] if keep else [y]
+    if not keep:
+        return [y]
+    h, alpha = projected.new_empty(projected.shape), route.new_empty(*routers.shape[:2], len(templates))
+    cast = h.new_empty(0 if templates.dtype == h.dtype else templates.shape)
+    coefficients = h.new_empty((*h.shape[:2], len(gate[1])) if len(gate) > 3 else 0)
+    basis, ungated = h.new_empty(gate[1].shape if gate else 0), h.new_empty(y.shape if gate else 0)
+    return [y, h, alpha, cast, coefficients, basis, ungated]
 
 
 @_gradients_operator.register_fake
 def _(grad: Tensor, operands: list[Tensor], *rest: Any) -> list[Tensor]:
-    grads = [tensor.new_empty(tensor.shape) for tensor in operands]
-    return [*grads[:2], grads[2].new_empty(2, len(grads[2])), *grads[4:]]
+    projected, routers, gain, _, route, templates, *others = (t.new_empty(t.shape) for t in operands)
+    d_routers, d_norm = route.new_empty(routers.shape), gain.new_empty(2, len(gain))
+    return [projected, d_routers, d_norm, route, projected.new_empty(templates.shape), *others]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -61,14 +71,16 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.save_for_backward(*operands, *output[1:])
 
 
+def _of_operands(ctx: Any, grad: Tensor, operands: list[Tensor], kept: list[Tensor]) -> list[Tensor]:
+    # Where a graph of the backward pass is asked for, the operator says that it has none.
+    call = _gradients_operator if torch.is_grad_enabled() or needs_operator([grad]) else _gradients
+    d_projected, d_routers, d_norm, *rest = call(grad, operands, kept, ctx.eps, ctx.chunk)
+    return [d_projected, d_routers, *d_norm.unbind(), *rest]
+
+
 def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
     saved = list(ctx.saved_tensors)
-    # Where a graph of the backward pass is asked for, the operator says that it has none.
-    call = _gradients_operator if torch.is_grad_enabled() or needs_operator(grads) else _gradients
-    d_projected, d_routers, d_norm, *rest = call(
-        grads[0], saved[: ctx.count], saved[ctx.count :], ctx.eps, ctx.chunk
-    )
-    return [d_projected, d_routers, *d_norm.unbind(), *rest], None, None, None
+    return _of_operands(ctx, grads[0], saved[: ctx.count], saved[ctx.count :]), None, None, None
 
 
 _operator.register_autograd(_backward, setup_context=_save)
@@ -85,3 +97,25 @@ class _Remixed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *_backward(ctx, list(grads))[0]
+
+
+class _Projected(torch.autograd.Function):
+    """One node in place of five. Autograd would also pad the routers' gradient to x's size, and add that."""
+
+    @staticmethod
+    def forward(ctx: Any, eps: float, chunk: int, x: Tensor, weight: Tensor, *parameters: Tensor) -> Tensor:
+        weight = weight.to(x.dtype)
+        operands = [F.linear(x, weight), x[:, ::chunk], *parameters]
+        y, *kept = (_operator if needs_operator(operands) else _forward)(operands, eps, chunk, True)
+        ctx.eps, ctx.chunk, ctx.count = eps, chunk, len(operands)
+        ctx.save_for_backward(x, weight, *operands, *kept)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, *saved = ctx.saved_tensors
+        d_projected, d_routers, *rest = _of_operands(ctx, grads[0], saved[: ctx.count], saved[ctx.count :])
+        d_x = d_projected @ weight
+        d_x[:, :: ctx.chunk].add_(d_routers)
+        d_weight = d_projected.flatten(0, 1).T @ x.flatten(0, 1) if ctx.needs_input_grad[3] else None
+        return None, None, d_x, d_weight, *rest

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from sweeper.models.precision import exact
-from sweeper.models.remixed import mixing, operators
-from sweeper.models.remixed._fused import fused_layer
+from sweeper.models.remixed import mixing
+from sweeper.models.remixed._fused import fused_layer, projected_layer
 from sweeper.models.support import at_least_fp32, require_whole
 
 METHODS = ("materialized", "all_templates", "triton")
@@ -19,6 +19,14 @@ class DenseLinear(nn.Linear):
 
     def forward(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         return F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+
+
+def _is_plain(module: nn.Module) -> bool:
+    """Whether it is no more than its weights: not replaced, and with no hooks but our profiler's marks."""
+    hooks = *module._forward_pre_hooks.values(), *module._forward_hooks.values()
+    if type(module) is not DenseLinear or module._backward_hooks or module._backward_pre_hooks:
+        return False
+    return all(str(getattr(hook, "func", hook).__module__).startswith("sweeper.") for hook in hooks)
 
 
 class RemixedLinear(nn.Module):
@@ -90,18 +98,23 @@ class RemixedLinear(nn.Module):
         return mixing.gated(y, coefficients, gate_basis, self.bias)
 
     def _triton(self, x: Tensor, context: Tensor | None) -> Tensor:
-        basis, norm, chunk = self.basis, self.ln_basis, self.chunk_size
-        # A replaced or wrapped basis may be more than its weight.
-        if x.requires_grad and torch.is_grad_enabled() and type(basis) is DenseLinear:
-            operands = list(operators.ProjectionAndRouters.apply(x, basis.weight.to(x.dtype), chunk))
-        else:
-            operands = [basis(x), x[:, ::chunk]]
-        operands += [norm.weight.float(), norm.bias.float(), self.template_route.float()]
-        operands += [self.template_bank.to(x.dtype), self.bias.float()]
+        basis, norm, gate, chunk = self.basis, self.ln_basis, self.output_gate_coeffs, self.chunk_size
+        is_whole = x.requires_grad and torch.is_grad_enabled() and _is_plain(basis)
+        projected = None if is_whole else basis(x)  # first, so that the card works while Python goes on
+        rest = [norm.weight.float(), norm.bias.float(), self.template_route.float()]
+        rest += [self.template_bank, self.bias.float()]
         if context is not None:
-            coefficients = self.output_gate_coeffs(context.to(x.dtype))
-            operands += [coefficients, self.output_gate_basis.float(), self.output_gate_scale.float()]
-        return fused_layer(operands, norm.eps, chunk)
+            context, of_basis = (
+                context.to(x.dtype),
+                [self.output_gate_basis.float(), self.output_gate_scale.float()],
+            )
+            if _is_plain(gate) and gate.bias is not None:
+                rest += [context, *of_basis, gate.weight.float(), gate.bias.float()]
+            else:
+                rest += [gate(context), *of_basis]
+        if projected is None:
+            return projected_layer(x, basis.weight, rest, norm.eps, chunk)
+        return fused_layer([projected, x[:, ::chunk], *rest], norm.eps, chunk)
 
     def reference(self, x: Tensor, context: Tensor | None = None) -> Tensor:
         """The definition in float64, sharing no code with the methods."""

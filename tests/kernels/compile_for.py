@@ -48,7 +48,8 @@ def remixed(dtype):
     launch.fastest = every_candidate
     awkward = [(2, 150, 14, 20, 3, 0)] + [(2, 150, 24, 40, 11, 40)] * (dtype == torch.bfloat16)
     for b, length, m, o, k, rank in [(16, 2048, 768, 3072, 8, 16), *awkward]:
-        x, gate = meta(b, length, m, dtype=dtype), (meta(b, length, rank), meta(rank, o), meta(1))
+        x = meta(b, length, m, dtype=dtype)
+        gate = x, meta(rank, o), meta(1), meta(rank, m), meta(rank)
         weights = meta(m), meta(m), meta(m, k), meta(k, o, m), meta(o)
         operands = _layer.Operands(x, x[:, ::64], *weights, *(gate if rank else ()))
         y, *kept = _layer.forward(operands, 1e-5, 64, keep=True)

@@ -8,9 +8,10 @@ import sys
 import torch
 from triton.runtime.jit import JITFunction
 
+from sweeper.kernels.remixed import backward
 from sweeper.kernels.remixed import launch as remixed_launch
 from sweeper.kernels.sampling import launch as sampling_launch
-from sweeper.models.remixed import RemixedLinear
+from sweeper.models.remixed._fused import fused_layer
 from sweeper.models.s4_dplr import S4DPLR
 from sweeper.models.sampling import sample
 
@@ -31,10 +32,14 @@ def s4(dtype):
 
 
 def remixed(dtype):
-    layer = RemixedLinear(24, 72, 40, 24).cuda()
+    """Without the projection: racecheck ends with an internal error at cuBLAS's 16-bit product."""
+    backward.SLAB_BYTES = 9 * 64 * 40 * dtype.itemsize  # so that there are two
+    shapes = (40,), (40,), (24, 8), (8, 72, 40), (72,), (16, 72), (1,), (16, 24), (16,)
+    parameters = [torch.randn(shape, device="cuda", requires_grad=True) for shape in shapes]
     for _ in range(3):
-        x, context = (torch.randn(3, 150, 24, device="cuda", dtype=dtype, requires_grad=True) for _ in "xc")
-        layer(x, context, "triton").sum().backward()
+        projected, x, context = (torch.randn(3, 150, n, device="cuda", dtype=dtype) for n in (40, 24, 24))
+        operands = [projected, x[:, ::64], *parameters[:5], context, *parameters[5:]]
+        fused_layer(operands, 1e-5, 64).sum().backward()
 
 
 def sampling(dtype):

@@ -24,7 +24,8 @@ WITH_PRODUCTS = {
         "s4_outer",
     }
     | {f"s4_{step}_backward" for step in ("operators", "double", "step", "solve")},
-    "remixed": {"remix", "remix_gate_backward", "remix_outer", "remix_unmix"},
+    "remixed": {"remix", "remix_gate_backward", "remix_outer", "remix_unmix"}
+    | {"remix_coefficients", "remix_coefficients_backward"},
     "sampling": {"sample_tiles", "sample_winners", "sample_pieces"},
 }
 

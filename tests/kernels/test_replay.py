@@ -1,5 +1,6 @@
 """A replayed call must launch just what the plain call would. Here the launches are only listed."""
 
+from itertools import pairwise
 from types import SimpleNamespace
 
 import pytest
@@ -138,3 +139,34 @@ def test_arguments_that_were_one_tensor_are_not_confused_later(card):
     for other in (x, x, x, y):
         launcher(x, other)
     assert card.launches[-1][3:5] == [x.data_ptr(), y.data_ptr()]
+
+
+def test_an_argument_that_was_a_view_of_another_is_replayed_as_itself(card):
+    @replayed
+    def launcher(x, y):
+        kernel[(1,)](x, y, 1)
+        return ()
+
+    x, other = torch.empty(8), torch.empty(8)
+    for whole in (x, x, other):
+        launcher(x, whole[::2])
+    assert card.bound == 2 and card.launches[-1][3:5] == [x.data_ptr(), other.data_ptr()]
+
+
+def test_temporaries_share_memory_only_with_those_that_are_done(card):
+    @replayed
+    def launcher(x):
+        steps = [x, *(x.new_empty(size) for size in (1000, 300, 900, 200))]
+        for source, target in pairwise(steps):
+            kernel[(1,)](source, target, 1)
+        kernel[(1,)](steps[2][1:], steps[4], 1)
+        return ()
+
+    for _ in range(3):
+        launcher(torch.empty(4))
+    starts = [launch[4] for launch in card.launches[-5:-1]]
+    a, b, c, d = (
+        set(range(at, at + 4 * size)) for at, size in zip(starts, (1000, 300, 900, 200), strict=True)
+    )
+    assert card.bound == 2 * 5 and a & c
+    assert not (a & b or b & c or c & d or b & d)

@@ -63,10 +63,12 @@ def test_awkward_sizes(method, dtype, length, sizes, options):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_gradients(method):
-    layer = random_layer(7, 19, 11, 5)
-    x, context = (torch.randn(2, 70, n, device=DEVICE, requires_grad=True) for n in (7, 5))
-    leaves, grad = [x, context, *layer.parameters()], torch.randn(2, 70, 19, device=DEVICE)
+@pytest.mark.parametrize(("width", "rank", "of_x"), [(5, 16, True), (70, 40, False)])
+def test_gradients(method, width, rank, of_x):
+    layer = random_layer(7, 19, 11, width, gate_rank=rank)
+    x, context = (torch.randn(2, 70, n, device=DEVICE) for n in (7, width))
+    inputs = [tensor.requires_grad_() for tensor in ((x, context) if of_x else (context,))]
+    leaves, grad = [*inputs, *layer.parameters()], torch.randn(2, 70, 19, device=DEVICE)
     outputs = layer(x, context, method), layer.reference(x, context)
     for got, wanted in zip(*(torch.autograd.grad(y, leaves, grad.to(y)) for y in outputs), strict=True):
         assert error(got, wanted) < 3e-4
@@ -90,14 +92,23 @@ def test_the_triton_layers_gradients_in_every_dtype(dtype):
 
 
 @pytest.mark.triton
-def test_triton_trains_through_a_replaced_basis():
+@pytest.mark.parametrize("how", ["replaced", "hooked"])
+@pytest.mark.parametrize("name", ["basis", "output_gate_coeffs"])
+def test_triton_trains_through_a_projection_that_is_more_than_its_weights(name, how):
     class Adapted(DenseLinear):
         def forward(self, x):
             return super().forward(x) + x[..., :16]
 
-    layer, x = random_layer(24, 40, 16, 8), torch.randn(2, 70, 24, device=DEVICE, requires_grad=True)
-    layer.basis = Adapted(24, 16, bias=False).to(DEVICE)
-    assert error(layer(x, None, "triton"), layer(x, None, "materialized")) < TOLERANCE["fp32"]
+    layer, x = random_layer(24, 40, 16, 24), torch.randn(2, 70, 24, device=DEVICE, requires_grad=True)
+    if how == "replaced":
+        setattr(layer, name, Adapted(24, 16).to(DEVICE))
+    else:
+        getattr(layer, name).register_forward_hook(lambda _, given, y: y + given[0][..., :16])
+    outputs = [layer(x, x, method) for method in ("triton", "materialized")]
+    assert error(*outputs) < TOLERANCE["fp32"]
+    leaves = x, getattr(layer, name).weight, layer.output_gate_basis
+    for got, wanted in zip(*(torch.autograd.grad(y.square().sum(), leaves) for y in outputs), strict=True):
+        assert error(got, wanted) < 3 * TOLERANCE["fp32"]
 
 
 @pytest.mark.gpu
