@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -238,6 +239,8 @@ class Subject:
                 found = targets.of_kernels(self.kernel_rows, machine)
             if found and self.outside_ms is not None:
                 found[0]["outside_ms"] = self.outside_ms + (machine.get("launch_us") or 0) / 1e3
+            if found and math.isfinite(self.step._least_host_ms):
+                found[0]["least_host_ms"] = self.step._least_host_ms
             report.table("candidates", found, phase)
 
     def _compiled_operators(self, has_bytes: bool) -> None:

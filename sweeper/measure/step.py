@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -61,6 +62,7 @@ class Step:
         self.spoilt: list[Path] = []
         self._layout: Layout | None = None
         self._values: list[Values] = []
+        self._least_host_ms = math.inf  # until a call returned, of all that the wall clock timed
 
     def _bind(self, args: Any, kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from sweeper.analyze.step import advice
+from sweeper.analyze.step._timeline import Rewrite, Turn
 from sweeper.analyze.step.flow import Flow
 from sweeper.analyze.step.fusion import OF_BANDWIDTH, OF_PRODUCTS, Kernel, fuse
 from sweeper.analyze.step.modules import role
@@ -23,6 +24,8 @@ class Candidate(Target, total=False):
     """A target before it is set against a step's time."""
 
     kept_ms: float  # of `time_ms` and `floor_ms` alike, what stays as it is
+    rewrites: list[Rewrite]
+    entries: list[int]  # the operator with which each call starts, in each direction
     # The launches' candidate has these in place of times.
     count: float
     busy_ms: float
@@ -30,6 +33,8 @@ class Candidate(Target, total=False):
     outside_ms: float  # the time outside kernels or operators, in a pass that measured both
     copies: int  # between host and device, at each of which the host may wait
     awaited_ms: float  # of `busy_ms`, what the host may wait for: at a copy, or for room in the queue
+    least_host_ms: float  # of the timed calls: a neighbour can slow the host for the whole of a short pass
+    turns: list[Turn]
 
 
 def savings(flow: Flow) -> list[Candidate]:
@@ -106,12 +111,18 @@ def _row(flow: Flow, pieces: list[Piece]) -> Candidate:
         # Only a live recording numbers its operators, and knows their buffers.
         "estimate": slowest.kind != "operator" and named[0].number < 0,
     }
+    row["rewrites"] = [Rewrite(k.members, max(_time_ms(flow, k.members) - k.time_ms, 0)) for k in kernels]
+    row["entries"] = [index for piece in pieces for index in _entries(flow, piece)]
     if (frame := slowest.frame) is not None:
         first, last = slowest.lines or (frame.defined, None)
         row |= {"site": frame.name, "source": f"{frame.file}:{first}"}
         row["last_line"] = last if slowest.kind == "chain" else None
     row.update(advice.advise(flow, slowest))
     return row
+
+
+def _entries(flow: Flow, piece: Piece) -> Iterable[int]:
+    return {flow.ops[index].backward: index for index in reversed(piece.members)}.values()
 
 
 def _name(ops: Sequence[Op]) -> str:

@@ -5,12 +5,14 @@ With stacks, no two targets share an operator. Without them, an operator can be 
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from sweeper.analyze.roofline import memory_ms
 from sweeper.analyze.step import advice
+from sweeper.analyze.step._timeline import Rewrite, Timeline, Turn, is_copy, turns_of
 from sweeper.analyze.step.chains import Chain, find_chains
 from sweeper.analyze.step.costs.inductor import KERNEL
 from sweeper.analyze.step.flow import Flow
@@ -25,8 +27,7 @@ from sweeper.core.timers import TIMER
 
 MOST_TARGETS = 20
 HOST_BOUND = 0.8  # a device that is busy for less of the step than this is waiting for the host
-# What a call of new code costs the host in each direction, in operators, beyond one for each of its kernels.
-# docs/targets.md has the measurements.
+# Without a timeline, what a call of new code costs the host beyond its kernels, in the step's mean operators.
 CALL_OPERATORS = 2
 QUEUE = 1000  # launches by which the host can be ahead of the device
 LEAST_SHARE = 0.002
@@ -50,6 +51,8 @@ def candidates(ops: Sequence[Op], temporaries: Mapping[int, str], ceilings: Mach
     first = _launches([(time, 1) for time in launches], ceilings) | _waits(ops)
     if _has_places(ops):
         first.update(advice.for_launches(ops))
+        if any(op.kernels for op in ops):
+            first["turns"] = turns_of(ops)
         rows = savings(Flow(ops, temporaries, ceilings))
         return [first, *sorted(rows, key=lambda row: row["floor_ms"] - row["time_ms"])[: 5 * MOST_TARGETS]]
     # A declared kernel is one piece of code, so all its calls go under the shapes of the slowest.
@@ -101,7 +104,7 @@ def _launches(kernels: Sequence[tuple[float, float]], ceilings: Machine) -> Cand
 
 def _waits(ops: Sequence[Op]) -> Candidate:
     launches = [launch for op in ops for launch in op.kernels]
-    copies = [n for n, each in enumerate(launches, 1) if each.name.startswith(("Memcpy DtoH", "Memcpy HtoD"))]
+    copies = [n for n, each in enumerate(launches, 1) if is_copy(each)]
     awaited = launches[: max(0, len(launches) - QUEUE, *copies)]
     return {"copies": len(copies), "awaited_ms": sum(launch.time_ms for launch in awaited)}
 
@@ -165,17 +168,38 @@ def _merged(rows: Iterable[Candidate]) -> list[Candidate]:
     ]
 
 
+def _are_waits_placed(launches: Candidate, result: Result) -> bool:
+    """A wait that is not one of the copies could be anywhere, even at the end."""
+    return "copies" in launches and result.get("host_syncs") in (0, launches["copies"])
+
+
 def _own_host_ms(launches: Candidate, result: Result) -> float:
     """The least that the host needs for the step. `host_ms` also holds its waits for the device."""
-    host = min(result.get("host_ms") or 0, result["median_ms"])
-    # A wait that is not one of the copies could be anywhere, even at the end.
-    is_placed = "copies" in launches and result.get("host_syncs") in (0, launches["copies"])
-    working = host - launches["awaited_ms"] if is_placed else 0
+    host = min(result.get("host_ms") or 0, launches.get("least_host_ms", math.inf), result["median_ms"])
+    working = host - launches["awaited_ms"] if _are_waits_placed(launches, result) else 0
     return min(host, max(working, launches["count"] * (result.get("launch_us") or 0) / 1e3))
 
 
+def _timeline(launches: Candidate, result: Result, scale: float) -> Timeline | None:
+    """For a step that starts on an idle device, where it is known at which launches the host waits."""
+    is_known = "turns" in launches and result.get("launch_us") and _are_waits_placed(launches, result)
+    if result["timer"] != "wall" or not is_known:
+        return None
+    step, count = result["median_ms"], launches["count"]
+    line = Timeline(
+        [Turn(*turn) for turn in launches["turns"]],
+        waits=bool(result["host_syncs"]),
+        scale=scale,
+        gap_ms=min(launch_ms(result), (step - launches["busy_ms"] * scale) / count),
+        launch_ms=result["launch_us"] / 1e3,
+        host_ms=_own_host_ms(launches, result) / count,
+    )
+    # The host was timed in another pass. Where that cannot account for the step, the step's own time counts.
+    return line if HOST_BOUND * step <= line.step_ms() <= step else line.fitted(step)
+
+
 def rank(found: Sequence[Candidate], result: Result) -> list[Target]:
-    """The targets of one timed row. With a new kernel, the step takes the slower of device and host."""
+    """The targets of one timed row: what each saves the device, as far as the host can keep up."""
     if not found:
         return []
     launches, step, sees_host = found[0], result["median_ms"], TIMER[result["timer"]].sees_host
@@ -193,13 +217,18 @@ def rank(found: Sequence[Candidate], result: Result) -> list[Target]:
     # An imported trace has no reading of the host without the profiler.
     knows_host = not on_cpu and sees_host and TIMER[result["timer"]].live
     host = _own_host_ms(launches, result) if knows_host else 0
+    line = _timeline(launches, result, scale) if knows_host else None
 
     def saved(row: Candidate) -> float:
         kept = row.get("kept_ms", 0)
         on_device = max((row["time_ms"] - kept) * scale - (row["floor_ms"] - kept), 0)
         # One operator costs the host one call, however many kernels it has.
         is_new = row["kind"] in ("site", "chain")
-        fewer = row["launches_saved"] / count if is_new or row.get("fix") == "fused_optimizer" else 0
+        fuses = is_new or row.get("fix") == "fused_optimizer"
+        if line and "rewrites" in row:
+            rewrites = [Rewrite(*rewrite) for rewrite in row["rewrites"]]
+            return line.saved_ms(rewrites, on_device, row["entries"] if is_new else [], fuses)
+        fewer = row["launches_saved"] / count if fuses else 0
         calls = row["calls"] * (2 if row["direction"] == "both" else 1) if is_new and knows_host else 0
         of_host = fewer - CALL_OPERATORS * calls / count  # the share of its time that is saved
         if host_bound:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from sweeper.analyze import trials
+from sweeper.analyze.stats import median_interval
 from sweeper.core.job import Job
 from sweeper.core.rows import Result
 from sweeper.core.settings import Timing
@@ -23,6 +24,8 @@ from sweeper.workload import Skip
 
 FEWEST_ROUNDS, ROUNDS, MOST_CALLS = 8, 16, 200
 BUDGETS = 4  # a trial gets this many times timing.budget_s: it has two sides, and seeks a difference
+_EXTENSIONS = 2  # how often a trial may take that again, while its saving is unclear
+_OF_SAVING, _OF_STEP = 0.1, 0.005  # an interval within either share is clear enough
 
 
 def warm(step: Step) -> None:
@@ -79,13 +82,28 @@ def interleaved(takes: Sequence[Any], timing: Timing) -> list[list[float]]:
         round_s, budget_s = time.perf_counter() - start, BUDGETS * timing.budget_s
         calls = timing.repeats or max(1, min(MOST_CALLS, round(budget_s / ROUNDS / round_s)))
         is_slow = timing.repeats or round_s * ROUNDS > 2 * budget_s
-        rounds = []
-        for index in range(-2, FEWEST_ROUNDS if is_slow else ROUNDS):  # two rounds warm up
-            times = [0.0, 0.0]
-            for side in (1, 0) if index % 2 else (0, 1):
-                times[side] = takes[side](calls)
-                gc.collect(0)
-            rounds.append(times)
-        return rounds[2:]
+        count = FEWEST_ROUNDS if is_slow else ROUNDS
+        _rounds(takes, 2, calls)  # to warm up
+        start, rounds = time.perf_counter(), _rounds(takes, count, calls)
+        for _ in range(0 if timing.repeats else _EXTENSIONS):
+            if _is_clear(rounds) or time.perf_counter() - start > (1 + _EXTENSIONS) * budget_s:
+                break
+            rounds += _rounds(takes, count, calls)
+        return rounds
     finally:
         gc.enable()
+
+
+def _rounds(takes: Sequence[Any], count: int, calls: int) -> list[list[float]]:
+    rounds = [[0.0, 0.0] for _ in range(count)]
+    for index, times in enumerate(rounds):
+        for side in (1, 0) if index % 2 else (0, 1):
+            times[side] = takes[side](calls)
+            gc.collect(0)
+    return rounds
+
+
+def _is_clear(rounds: Sequence[Sequence[float]]) -> bool:
+    low, saved, high = median_interval([stock - changed for stock, changed in rounds])
+    step = statistics.median(stock for stock, _ in rounds)
+    return max(saved - low, high - saved) <= max(_OF_SAVING * abs(saved), _OF_STEP * step)

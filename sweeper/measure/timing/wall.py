@@ -14,10 +14,22 @@ from sweeper.measure.timing.stopping import Take
 
 
 def make(step: Step, device: torch.device, warn: Callable[[str], None]) -> tuple[Take, Result]:
-    return wall(step, device, step.reset if step.needs_reset else None), {"calls_per_sample": 1}
+    def note(host_ms: float) -> None:
+        step._least_host_ms = min(step._least_host_ms, host_ms)
+
+    return _wall(step, device, step.reset if step.needs_reset else None, note), {"calls_per_sample": 1}
 
 
 def wall(call: Callable[[], Any], device: torch.device, before: Callable[[], Any] | None = None) -> Take:
+    return _wall(call, device, before, lambda host_ms: None)
+
+
+def _wall(
+    call: Callable[[], Any],
+    device: torch.device,
+    before: Callable[[], Any] | None,
+    note: Callable[[float], None],
+) -> Take:
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda: None
 
     def take(count: int) -> list[float]:
@@ -29,8 +41,10 @@ def wall(call: Callable[[], Any], device: torch.device, before: Callable[[], Any
                 wait()
             start = time.perf_counter_ns()
             call()
+            returned = time.perf_counter_ns()
             wait()
             samples.append((time.perf_counter_ns() - start) / 1e6)
+            note((returned - start) / 1e6)
         return samples
 
     return take
