@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -16,6 +17,7 @@ from triton.runtime.jit import JITFunction
 from sweeper.kernels.support import cdiv
 
 BOUNDARY = 512  # bytes: each temporary starts on one, as the allocator's own blocks do
+_MOST_PLACINGS = 32
 _ALLOCATORS = torch.ops.aten.empty, torch.ops.aten.empty_like, torch.ops.aten.new_empty
 _one_recording = threading.Lock()
 
@@ -35,13 +37,19 @@ class _Launch(NamedTuple):
     descriptors: list[tuple[int, Any]]  # which of those arguments are wrapped, and in what
 
 
-class Plan(NamedTuple):
+class Plan:
     """Its buffers are the tensor arguments, then those that are returned, then one for all temporaries."""
 
-    given: list[int]  # which arguments are tensors
-    allocations: list[tuple[Sequence[int], Sequence[int], torch.dtype]]  # shape, strides and type
-    launches: list[_Launch]
-    returned: int  # how many of those, from the first
+    def __init__(
+        self,
+        given: list[int],  # which arguments are tensors
+        allocations: list[tuple[Sequence[int], Sequence[int], torch.dtype]],  # shape, strides and type
+        launches: list[_Launch],
+        returned: int,  # how many of those, from the first
+    ) -> None:
+        self.given, self.allocations, self.returned = given, allocations, returned
+        # In a loop, the allocator hands out the same addresses again and again.
+        self.launches_at = lru_cache(_MOST_PLACINGS)(partial(_placed, launches))
 
     def run(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
         device = args[0].device
@@ -51,15 +59,24 @@ class Plan(NamedTuple):
         ]
         starts = [args[place].data_ptr() for place in self.given] + [tensor.data_ptr() for tensor in made]
         stream = triton.runtime.driver.active.get_current_stream(device.index)
-        for kernel, grid, recorded, addresses, descriptors in self.launches:
-            values = recorded.copy()
-            for place, buffer, offset in addresses:
-                values[place] = starts[buffer] + offset
-            for place, descriptor in descriptors:
-                values[place] = _based_on(descriptor, _Address(values[place]))
-            # As in `JITFunction.run`, with no metadata and no hooks.
-            kernel.run(*grid, stream, kernel.function, kernel.packed_metadata, None, None, None, *values)
+        for launch in self.launches_at(stream, *starts):
+            launch()
         return tuple(made[: self.returned])
+
+
+def _placed(launches: Sequence[_Launch], stream: int, *starts: int) -> list[Callable[[], Any]]:
+    """The launches, for buffers that start at these addresses."""
+    calls: list[Callable[[], Any]] = []
+    for kernel, grid, recorded, addresses, descriptors in launches:
+        values = recorded.copy()
+        for place, buffer, offset in addresses:
+            values[place] = starts[buffer] + offset
+        for place, descriptor in descriptors:
+            values[place] = _based_on(descriptor, _Address(values[place]))
+        # As in `JITFunction.run`, with no metadata and no hooks.
+        fixed = kernel.function, kernel.packed_metadata, None, None, None
+        calls.append(partial(kernel.run, *grid, stream, *fixed, *values))
+    return calls
 
 
 def _based_on(descriptor: Any, base: _Address | None) -> Any:

@@ -80,7 +80,7 @@ def backward(grad: Tensor, given: Operands, saved: list[Tensor], eps: float, chu
     templates = aligned(x.templates) if x.templates.dtype == grad.dtype else kept.templates
     coefficients = x.context if x.gate_weight is None else kept.coefficients
     d_alpha, d_templates, *of_gate = _of_parameters(
-        grad, kept.ungated, kept.h, kept.alpha, templates, coefficients, kept.basis, chunk
+        grad, kept.ungated, kept.h, kept.alpha, templates, coefficients, kept.basis, chunk, x.templates.dtype
     )
     d_ungated, d_coefficients, total = of_gate or (grad, None, None)
     d_projected, d_norm, d_routers, d_route, *rest = _of_inputs(

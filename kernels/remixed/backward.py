@@ -138,18 +138,18 @@ def _gate_gradients(grad: Tensor, ungated: Tensor, coefficients: Tensor, basis: 
 
 
 def _mix_gradients(
-    grad: Tensor, h: Tensor, alpha: Tensor, templates: Tensor, chunk: int
+    grad: Tensor, h: Tensor, alpha: Tensor, templates: Tensor, chunk: int, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """Of alpha and the templates. The mixed weights' gradients exist for a slab of outputs at a time."""
+    """Of alpha, and in `dtype` of the templates. The mixed weights' gradients exist a slab at a time."""
     (batch, length, M), (K, O, _), chunks = h.shape, templates.shape, alpha.shape[0] * alpha.shape[1]
     if grad.numel() == 0:
-        return torch.zeros_like(alpha), torch.zeros_like(templates)
+        return torch.zeros_like(alpha), torch.zeros_like(templates, dtype=dtype)
     kind, precision, is_narrow = arithmetic(h.dtype), dot_precision(h.dtype), h.element_size() == 2
     outputs = max(1, SLAB_BYTES // (chunks * M * h.element_size()))
     outputs = min(O, outputs // 64 * 64 or outputs)
     outer = {"BO": 64, "BM": 128, "num_stages": 3} if is_narrow else {"BO": 64, "BM": 64, "num_stages": 2}
     unmix = {"BS": 256, "num_stages": 3} if is_narrow and K <= 32 else {"BS": 32, "num_stages": 2}
-    slab, d_templates = h.new_empty(chunks * outputs * M), torch.empty_like(templates)
+    slab, d_templates = h.new_empty(chunks * outputs * M), torch.empty_like(templates, dtype=dtype)
     all_parts = h.new_empty(cdiv(outputs * M, unmix["BS"]), *alpha.shape, dtype=torch.float32)
     alpha = converted(alpha, h.dtype)
     for first in range(0, O, outputs):
@@ -181,13 +181,14 @@ def _of_parameters(
     coefficients: Tensor | None,
     basis: Tensor | None,
     chunk: int,
+    dtype: torch.dtype,
 ) -> tuple[Tensor, ...]:
     """What `_mix_gradients` returns, then what `_gate_gradients` does if there is a gate."""
     with on_device(grad, h, alpha, templates):
         if ungated is None or coefficients is None or basis is None:
-            return _mix_gradients(grad, h, alpha, templates, chunk)
+            return _mix_gradients(grad, h, alpha, templates, chunk, dtype)
         of_gate = _gate_gradients(grad, ungated, coefficients, basis)
-        return *_mix_gradients(of_gate[0], h, alpha, templates, chunk), *of_gate
+        return *_mix_gradients(of_gate[0], h, alpha, templates, chunk, dtype), *of_gate
 
 
 def _of_h(d_ungated: Tensor, alpha: Tensor, templates: Tensor, chunk: int) -> Tensor:
@@ -210,12 +211,12 @@ def remixed_backward(
     grad, h, templates = (aligned(tensor.to(h.dtype)) for tensor in (grad, h, templates))
     alpha = aligned(alpha.float())
     if ungated is None or coefficients is None or gate_basis is None:
-        of_mix = list(_of_parameters(grad, None, h, alpha, templates, None, None, chunk))
+        of_mix = list(_of_parameters(grad, None, h, alpha, templates, None, None, chunk, h.dtype))
         rest = [grad.sum((0, 1), dtype=torch.float32)]
     else:
         gate = coefficients.to(h.dtype).contiguous(), gate_basis.to(h.dtype).contiguous()
         *of_mix, grad, d_coefficients, total = _of_parameters(
-            grad, ungated, h, alpha, templates, *gate, chunk
+            grad, ungated, h, alpha, templates, *gate, chunk, h.dtype
         )
         rest = [total[-1].clone(), d_coefficients, total[:-1]]
     return [_of_h(grad, alpha, templates, chunk), *of_mix, *rest]

@@ -59,9 +59,9 @@ def _(operands: list[Tensor], eps: float, chunk: int, keep: bool) -> list[Tensor
 
 @_gradients_operator.register_fake
 def _(grad: Tensor, operands: list[Tensor], *rest: Any) -> list[Tensor]:
-    projected, routers, gain, _, route, templates, *others = (t.new_empty(t.shape) for t in operands)
+    projected, routers, gain, _, route, *others = (t.new_empty(t.shape) for t in operands)
     d_routers, d_norm = route.new_empty(routers.shape), gain.new_empty(2, len(gain))
-    return [projected, d_routers, d_norm, route, projected.new_empty(templates.shape), *others]
+    return [projected, d_routers, d_norm, route, *others]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
@@ -115,7 +115,8 @@ class _Projected(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, *saved = ctx.saved_tensors
         d_projected, d_routers, *rest = _of_operands(ctx, grads[0], saved[: ctx.count], saved[ctx.count :])
-        d_x = d_projected @ weight
+        by_token = d_projected.flatten(0, 1)
+        d_x = by_token.mm(weight).view_as(x)
         d_x[:, :: ctx.chunk].add_(d_routers)
-        d_weight = d_projected.flatten(0, 1).T @ x.flatten(0, 1) if ctx.needs_input_grad[3] else None
+        d_weight = by_token.t().mm(x.flatten(0, 1)) if ctx.needs_input_grad[3] else None
         return None, None, d_x, d_weight, *rest

@@ -79,6 +79,8 @@ class RemixedLinear(nn.Module):
             raise ValueError(f"unknown method {method!r}: choose from {', '.join(METHODS)}")
         if x.dim() != 3:
             raise ValueError(f"expected x of shape [batch, tokens, features], got {list(x.shape)}")
+        if method == "triton" and x.is_cuda and not torch.is_autocast_enabled("cuda"):
+            return self._triton(x, context)  # entering autocast costs as much as a launch
         with torch.autocast(x.device.type, enabled=False):
             return self._triton(x, context) if method == "triton" else self._pytorch(x, context, method)
 
