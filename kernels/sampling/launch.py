@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
-from contextvars import copy_context
 from functools import partial
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -12,14 +10,15 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sweeper.kernels.card import HOPPER, card_of
 from sweeper.kernels.sampling import _pieces
-from sweeper.kernels.sampling.pick import sample_best, sample_pick
-from sweeper.kernels.sampling.scores import sample_tiles, sample_tiles_specialized, sample_winners
+from sweeper.kernels.sampling._first_stage import HALF_OF_SHARED as HALF_OF_SHARED  # released here
+from sweeper.kernels.sampling._first_stage import _draw_at_once, _score, _score_in_pieces, _uses_tma
+from sweeper.kernels.sampling.pick import sample_pick
+from sweeper.kernels.sampling.scores import sample_tiles
 from sweeper.kernels.sampling.truncated import draw_truncated
-from sweeper.kernels.support import arithmetic, block, cdiv, dot_precision, multiprocessors, on_device
+from sweeper.kernels.support import arithmetic, block, cdiv, multiprocessors, on_device
 from sweeper.kernels.tuning import Unsupported, fastest
 from sweeper.workload import declare
 
@@ -39,21 +38,7 @@ TUNED = Tiling()
 GROUP = 32
 FEW_ROWS = 16
 _TEAM_TOKENS = _pieces.TEAMS * _pieces.TOKENS  # no power of two, so no other kernel has this `block_v`
-_FOR_THE_REST = Tiling(64, 64, 128, 4, 6, False)  # small tiles spread a few tokens over the whole card
-_TRITON = tuple(map(int, triton.__version__.split(".")[:2]))
 _BESIDE_STAGES = 2048  # bytes of shared memory for barriers and reductions
-HALF_OF_SHARED = 104 * 1024  # what a program may take, for two to fit a Hopper multiprocessor
-
-
-def _is_hopper(device: torch.device) -> bool:
-    """Or later: it has TMA."""
-    return card_of(device).capability >= 90
-
-
-def _leaves_dead_barriers(device: torch.device) -> bool:
-    """Anywhere else there is no barrier at that address, and PTX leaves invalidating it undefined."""
-    is_compiled = not triton.knobs.runtime.interpret
-    return is_compiled and _TRITON in ((3, 6), (3, 7)) and card_of(device).capability == 90
 
 
 def _fitted(tiling: Tiling, weight: Tensor) -> Tiling:
@@ -61,11 +46,6 @@ def _fitted(tiling: Tiling, weight: Tensor) -> Tiling:
     stage = (tiling.block_v + tiling.block_h) * tiling.block_d * weight.element_size()
     room = card_of(weight.device).shared_bytes - _BESIDE_STAGES
     return tiling._replace(num_stages=max(1, min(tiling.num_stages, room // stage)))
-
-
-def _uses_tma(weight: Tensor, hidden: Tensor) -> bool:
-    aligned = weight.shape[1] * weight.element_size(), weight.data_ptr(), hidden.data_ptr()
-    return _is_hopper(weight.device) and all(value % 16 == 0 for value in aligned)
 
 
 def _in_pieces(weight: Tensor, hidden: Tensor) -> Tiling | None:
@@ -176,115 +156,6 @@ def fused_sample(
             weight, hidden, temperature, key, num_samples, return_logits, tiling, limits
         )
     return tokens, logits if return_logits else None
-
-
-def _with_scratch(launch: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-    """Descriptors made in a kernel need memory. A copied context leaves the caller's allocator alone."""
-    context, device = copy_context(), args[0].device
-    context.run(triton.set_allocator, lambda size, *_: torch.empty(size, dtype=torch.int8, device=device))
-    context.run(launch, *args, **kwargs)
-
-
-def _tiled(
-    weight: Tensor, hidden: Tensor, tiling: Tiling, tokens: int
-) -> tuple[tuple[int], Any, dict[str, Any]]:
-    """The grid, the operands and the settings of a launch of scores.py for that many tokens."""
-    (V, D), (BV, BH, BD, warps, stages, specialize) = weight.shape, tiling
-    # Where two programs fit, one loads while the other scores.
-    each = 2 if stages * (BV + BH) * BD * weight.element_size() <= HALF_OF_SHARED and warps <= 4 else 1
-    grid = (min(each * multiprocessors(weight.device), cdiv(tokens, BV) * cdiv(len(hidden), BH)),)
-    settings = {"rows": len(hidden), "V": V, "D": D, "PRECISION": dot_precision(weight.dtype)}
-    settings |= {"BV": BV, "BH": BH, "BD": BD, "num_warps": warps, "num_stages": stages}
-    if specialize:
-        return grid, (weight, hidden), settings
-    if not _uses_tma(weight, hidden):
-        return grid, (weight, hidden), settings | {"TMA": False}
-    boxes = TensorDescriptor.from_tensor(weight, [BV, BD]), TensorDescriptor.from_tensor(hidden, [BH, BD])
-    return grid, boxes, settings | {"TMA": True}
-
-
-def _flops(weight: Tensor, hidden: Tensor, for_each_logit: int) -> Counter[str]:
-    flops = Counter(fp32=for_each_logit * len(hidden) * len(weight))
-    flops[arithmetic(weight.dtype)] += 2 * len(hidden) * weight.numel()
-    return flops
-
-
-def _draw_at_once(
-    weight: Tensor,
-    hidden: Tensor,
-    temperature: Tensor,
-    key: Tensor | None,
-    tokens: Tensor,
-    logits: Tensor | None,
-    tiling: Tiling,
-) -> Tensor:
-    """Returns the scores of each program's winners."""
-    grid, operands, settings = _tiled(weight, hidden, tiling, len(weight))
-    scores, winners = (weight.new_empty(len(hidden), *grid, dtype=t) for t in (torch.float32, torch.int32))
-    reads, writes = (weight, hidden, temperature, key), (scores, winners, logits)
-    with declare("sample_winners", _flops(weight, hidden, 8), reads, writes):
-        sample_winners[grid](*operands, temperature, key, *writes, **settings)
-    with declare("sample_best", {"fp32": scores.numel()}, (scores, winners), (tokens,)):
-        sample_best[(len(hidden),)](scores, winners, tokens, *grid, len(weight), block(*grid, 1 << 30))
-    return scores
-
-
-def _score(
-    weight: Tensor,
-    hidden: Tensor,
-    temperature: Tensor | None,
-    scores: Tensor,
-    logits: Tensor | None,
-    tiling: Tiling,
-    group: int,
-    first: int = 0,
-) -> None:
-    """The tokens from `first` on. Without a temperature, a group's score is its largest logit."""
-    grid, operands, settings = _tiled(weight, hidden, tiling, len(weight) - first)
-    launch: Any = partial(sample_tiles[grid], FIRST_TILE=first // tiling.block_v)
-    if tiling.warp_specialize:
-        dead_barriers = tiling.num_stages if _leaves_dead_barriers(weight.device) else 0
-        launch = partial(
-            _with_scratch, sample_tiles_specialized[grid], STAGES=dead_barriers, depth=settings["D"]
-        )
-    with _declared("sample_tiles", weight, hidden, temperature, scores, logits, slice(first, None), group):
-        launch(*operands, temperature, scores, logits, GROUP=group, **settings)
-
-
-def _score_in_pieces(
-    weight: Tensor,
-    hidden: Tensor,
-    temperature: Tensor | None,
-    scores: Tensor,
-    logits: Tensor | None,
-    tiling: Tiling,
-    group: int,
-) -> None:
-    from sweeper.kernels.sampling import _hopper
-
-    tensors = weight, hidden, temperature, scores, logits
-    end = _pieces.taken(len(weight), multiprocessors(weight.device))
-    with _declared("sample_pieces", *tensors, slice(end), group):
-        _hopper.launch(*tensors, tiling.block_h, tiling.num_stages, end)
-    if end < len(weight):
-        _score(*tensors, _FOR_THE_REST, group, end)
-
-
-def _declared(
-    name: str,
-    weight: Tensor,
-    hidden: Tensor,
-    temperature: Tensor | None,
-    scores: Tensor,
-    logits: Tensor | None,
-    tokens: slice,
-    group: int,
-) -> Any:
-    own = weight[tokens]
-    writes = scores[:, : cdiv(len(own), group)], None if logits is None else logits[:, tokens]
-    return declare(
-        name, _flops(own, hidden, 1 if temperature is None else 5), (own, hidden, temperature), writes
-    )
 
 
 def _launch(

@@ -221,3 +221,17 @@ def test_a_graph_freezes_neither_the_draws_nor_the_temperature(method):
         graph.replay()
         draws.append(tokens.clone())
     assert not torch.equal(draws[0], draws[1]) and (draws[2] == greedy).sum() >= 15
+
+
+@pytest.mark.triton
+def test_a_group_is_drawn_fairly_where_each_lane_holds_several():
+    from sweeper.kernels.sampling.pick import sample_pick
+
+    logits = 1.5 * torch.randn(1, 22, device=DEVICE)
+    logits[0, 5] = -60
+    scores, tokens = logits.view(11, 2).logsumexp(1), torch.empty(400, dtype=torch.int64, device=DEVICE)
+    key, unused = torch.tensor([7], device=DEVICE), logits
+    sample_pick[(400,)](
+        unused, unused, torch.ones(1, device=DEVICE), key, scores, logits, tokens, 400, 22, 1, 2, 4, 16
+    )
+    assert scipy_p(tokens, logits[0].double().softmax(0)) > 1e-4 and 5 not in tokens
