@@ -115,8 +115,11 @@ def remix_unmix(
         at, ok = j * K + k[None, :], (j < chunks) & (k < K)[None, :]
         d = tl.load(d_mixed + j * size + s, (j < chunks) & (s < size), 0.0)
         total = tl.dot(tl.load(alpha + at, ok, 0.0).T, d, total, input_precision=PRECISION)
-        earlier = tl.load(parts + at, ok, 0.0) if ADD else None  # from the slabs before this one
-        tl.store(parts + at, tl.dot(d, template.T, earlier, input_precision=PRECISION), ok)
+        part = tl.dot(d, template.T, input_precision=PRECISION)
+        if ADD:  # to the earlier slabs'. No other program adds there, so the order is fixed
+            tl.atomic_add(parts + at, part, ok, sem="relaxed")
+        else:
+            tl.store(parts + at, part, ok)
     tl.store(d_templates + own[0], total, own[1])
 
 
