@@ -38,6 +38,7 @@ first-use: setup
 	$(BIN)/python benchmarks/first_use.py
 
 # Without PyTorch's cache, each tensor is its own allocation, whose bounds the sanitizer knows.
+# It needs Compute Sanitizer 2026.1 (CUDA 13.2): older racechecks take Hopper's warp groups to race.
 sanitize: setup
 	PYTORCH_NO_CUDA_MEMORY_CACHING=1 $(SANITIZE) $(BIN)/python tests/kernels/launch_all.py
 	$(SANITIZE) --tool racecheck $(BIN)/python tests/kernels/launch_all.py

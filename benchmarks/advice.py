@@ -40,6 +40,10 @@ MODELS = {
     "convnext": "model=timm:convnext_tiny method=default batch_size=128",
     "swin": "model=timm:swin_tiny_patch4_window7_224 method=default batch_size=128",
     "qwen3_training": f"model=hf:qwen3 method=sdpa {_FOUR_LAYERS} {_QWEN3_1_7B} phase=train_step",
+    # No rule or constant was chosen with these three in view.
+    "phi": f"model=hf:phi method=sdpa {_FOUR_LAYERS}",
+    "olmo2": f"model=hf:olmo2 method=sdpa {_FOUR_LAYERS}",
+    "efficientnet": "model=timm:efficientnet_b0 method=default batch_size=256",
 }
 
 

@@ -14,6 +14,7 @@ import sweeper
 from sweeper.analyze.grid.shown import Shown, cell
 
 TIMERS = ("graph_cold", "wall")
+EAGER_PROCESSES = 3  # a host's speed differs from one process to the next
 
 
 def product(case: sweeper.Case, vocab_size: int) -> sweeper.Workload:
@@ -56,9 +57,16 @@ def reading(target: Target, rows: Sequence[Shown]) -> Reading:
     return Reading(f"{target.name} ({', '.join(details)})", value, target.least, target.most)
 
 
+def _cases(targets: Sequence[Target]) -> list[dict[str, Any]]:
+    return [target.ours | changes for target in targets for changes in ({}, target.baseline or {})]
+
+
 def commands(targets: Sequence[Target]) -> list[list[str]]:
     """The words of sweeps that measure what these targets need."""
-    cases = [target.ours | changes for target in targets for changes in ({}, target.baseline or {})]
+    eager = _cases([target for target in targets if target.timer == "wall"])
+    cases = [
+        case | {"timing.processes": EAGER_PROCESSES} if case in eager else case for case in _cases(targets)
+    ]
     sweeps = [{key: (value,) for key, value in case.items() if value is not None} for case in cases]
     # A command costs seconds to start, so those that differ in one key are joined.
     for listed in ("phase", "method", "dtype", "batch_size", "seq_len", "model.out_ratio"):

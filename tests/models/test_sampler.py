@@ -230,8 +230,6 @@ def test_a_group_is_drawn_fairly_where_each_lane_holds_several():
     logits = 1.5 * torch.randn(1, 22, device=DEVICE)
     logits[0, 5] = -60
     scores, tokens = logits.view(11, 2).logsumexp(1), torch.empty(400, dtype=torch.int64, device=DEVICE)
-    key, unused = torch.tensor([7], device=DEVICE), logits
-    sample_pick[(400,)](
-        unused, unused, torch.ones(1, device=DEVICE), key, scores, logits, tokens, 400, 22, 1, 2, 4, 16
-    )
+    key, one = torch.tensor([7], device=DEVICE), torch.ones(1, device=DEVICE)
+    sample_pick[(400,)](one, one, one, key, scores, logits, tokens, 400, V=22, D=1, GROUP=2, BG=4, BD=16)
     assert scipy_p(tokens, logits[0].double().softmax(0)) > 1e-4 and 5 not in tokens
