@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from scipy.optimize import brentq
@@ -23,6 +24,7 @@ class Turn(NamedTuple):
     device_ms: float
     launches: int
     copies: bool  # between host and device
+    start: float  # on the device. Launches that no operator made come last in a recording
 
 
 class Rewrite(NamedTuple):
@@ -37,7 +39,11 @@ def is_copy(launch: Launch) -> bool:
 
 
 def turns_of(ops: Sequence[Op]) -> list[Turn]:
-    return [Turn(op.time_ms or 0, len(op.kernels), any(map(is_copy, op.kernels))) for op in ops]
+    turns, start = [], 0.0
+    for op in ops:
+        start = op.kernels[0].start if op.kernels else start
+        turns.append(Turn(op.time_ms or 0, len(op.kernels), any(map(is_copy, op.kernels)), start))
+    return turns
 
 
 @dataclass(frozen=True)
@@ -49,16 +55,20 @@ class Timeline:
     launch_ms: float  # what the barest operator costs the host
     host_ms: float  # its own time for each launch, on average
 
+    @cached_property
+    def _order(self) -> list[int]:
+        return sorted(range(len(self.turns)), key=lambda index: self.turns[index].start)
+
     def _costs(self) -> tuple[list[float], list[float]]:
         host = [turn.launches * self.host_ms for turn in self.turns]
         return host, [turn.device_ms * self.scale + turn.launches * self.gap_ms for turn in self.turns]
 
     def _played(self, host: Sequence[float], device: Sequence[float]) -> float:
         launched = done = 0.0
-        for turn, of_host, of_device in zip(self.turns, host, device, strict=True):
-            launched += of_host
-            done = max(done, launched) + of_device
-            if turn.copies and self.waits:
+        for index in self._order:
+            launched += host[index]
+            done = max(done, launched) + device[index]
+            if self.waits and self.turns[index].copies:
                 launched = done
         return done
 

@@ -65,3 +65,9 @@ def test_a_host_that_was_slow_only_in_its_own_pass_hides_no_saving():
 
 def test_a_step_far_longer_than_both_sides_is_put_down_to_the_host():
     assert promised(other(3) + site(2) + other(1), host_ms=0.4, median_ms=30) == 0
+
+
+def test_a_launch_that_no_operator_made_is_played_when_it_ran():
+    ops = site(2) + other(1) + other(10)
+    ops[-1].kernels = [Launch("kernel", "kernel", -1, 10)]
+    assert promised(ops, host_ms=4, median_ms=14) == pytest.approx(2, abs=0.01)
