@@ -168,10 +168,8 @@ def _packed(temporaries: Sequence[Tensor], launches: Sequence[Any]) -> tuple[lis
         taken = [own for other, own in placed.values() if _overlap(other, life)]
         size = cdiv(tensor.nbytes, BOUNDARY) * BOUNDARY
         places = (range(start, start + size) for start in sorted([0, *(own.stop for own in taken)]))
-        placed[index] = (
-            life,
-            next(place for place in places if not any(_overlap(place, own) for own in taken)),
-        )
+        free = (place for place in places if not any(_overlap(place, own) for own in taken))
+        placed[index] = life, next(free)
     places = (placed[index][1] for index in range(len(temporaries)))
     return [place.start for place in places], max((own.stop for _, own in placed.values()), default=0)
 

@@ -164,9 +164,8 @@ def _mix_gradients(
                 g, h, d_mixed, length, count, O, M, chunk, precision, BT=block(chunk, 64), **outer
             )
         reads, writes = (d_mixed, alpha, own), (d_own, parts)
-        with declare(
-            "remix_unmix", {kind: 4 * K * d_mixed.numel()}, (*reads, parts if first else None), writes
-        ):
+        earlier = parts if first else None
+        with declare("remix_unmix", {kind: 4 * K * d_mixed.numel()}, (*reads, earlier), writes):
             remix_unmix[(len(parts),)](
                 *reads, *writes, chunks, count * M, O * M, K, precision, BK=block(K, 1 << 30), BJ=64,
                 ADD=first > 0, **unmix,

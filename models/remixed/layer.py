@@ -106,10 +106,8 @@ class RemixedLinear(nn.Module):
         rest = [norm.weight.float(), norm.bias.float(), self.template_route.float()]
         rest += [self.template_bank, self.bias.float()]
         if context is not None:
-            context, of_basis = (
-                context.to(x.dtype),
-                [self.output_gate_basis.float(), self.output_gate_scale.float()],
-            )
+            context = context.to(x.dtype)
+            of_basis = self.output_gate_basis.float(), self.output_gate_scale.float()
             if _is_plain(gate) and gate.bias is not None:
                 rest += [context, *of_basis, gate.weight.float(), gate.bias.float()]
             else:
