@@ -5,6 +5,7 @@ from helpers import DEVICE, KERNEL_DTYPES, TOLERANCE, error, use_dtype
 
 from sweeper.models.remixed import RemixedLinear
 from sweeper.models.remixed.layer import DenseLinear
+from sweeper.models.remixed.operators import ProjectionAndRouters
 
 METHODS = ["materialized", "all_templates", pytest.param("triton", marks=pytest.mark.triton)]
 GOLDEN_NAMES = {
@@ -91,14 +92,30 @@ def test_the_triton_layers_gradients_in_every_dtype(dtype):
         assert error(ours, theirs) < 3 * TOLERANCE[dtype], name
 
 
+class Adapted(DenseLinear):
+    def forward(self, x):
+        return super().forward(x) + x[..., :16]
+
+
+@pytest.mark.triton
+def test_triton_trains_through_a_replaced_basis():
+    layer, x = random_layer(24, 40, 16, 8), torch.randn(2, 70, 24, device=DEVICE, requires_grad=True)
+    layer.basis = Adapted(24, 16, bias=False).to(DEVICE)
+    assert error(layer(x, None, "triton"), layer(x, None, "materialized")) < TOLERANCE["fp32"]
+
+
+def test_the_released_projection_with_routers_has_autograds_gradients():
+    x, weight = (torch.randn(shape, requires_grad=True) for shape in ((2, 7, 5), (4, 5)))
+    ours, plain = ProjectionAndRouters.apply(x, weight, 3), (x @ weight.T, x[:, ::3])
+    grads = [torch.randn_like(output) for output in plain]
+    got, wanted = ((*y, *torch.autograd.grad(y, (x, weight), grads)) for y in (ours, plain))
+    assert max(map(error, got, wanted)) < TOLERANCE["fp32"]
+
+
 @pytest.mark.triton
 @pytest.mark.parametrize("how", ["replaced", "hooked"])
 @pytest.mark.parametrize("name", ["basis", "output_gate_coeffs"])
 def test_triton_trains_through_a_projection_that_is_more_than_its_weights(name, how):
-    class Adapted(DenseLinear):
-        def forward(self, x):
-            return super().forward(x) + x[..., :16]
-
     layer, x = random_layer(24, 40, 16, 24), torch.randn(2, 70, 24, device=DEVICE, requires_grad=True)
     if how == "replaced":
         setattr(layer, name, Adapted(24, 16).to(DEVICE))
